@@ -35,6 +35,14 @@ struct alignas(4 * SIZE) Pack {
     float values[SIZE];
 };
 
+// Nothing is read twice, so the loads ask the caches not to keep it.
+__device__ Pack<1> read_once(const Pack<1>* pack) { return {__ldcs(pack->values)}; }
+
+__device__ Pack<4> read_once(const Pack<4>* pack) {
+    float4 four = __ldcs(reinterpret_cast<const float4*>(pack));
+    return {four.x, four.y, four.z, four.w};
+}
+
 // This thread's share of a row, read SIZE values at a time.
 template <unsigned SIZE>
 __device__ Powers sum_part(const float* __restrict__ a, const float* __restrict__ b, size_t length, float p) {
@@ -46,8 +54,8 @@ __device__ Powers sum_part(const float* __restrict__ a, const float* __restrict_
 #pragma unroll
         for (unsigned k = 0; k < LOADS; ++k) {
             if (start + k * THREADS >= packs) continue;
-            left[k] = reinterpret_cast<const Pack<SIZE>*>(a)[start + k * THREADS];
-            right[k] = reinterpret_cast<const Pack<SIZE>*>(b)[start + k * THREADS];
+            left[k] = read_once(reinterpret_cast<const Pack<SIZE>*>(a) + start + k * THREADS);
+            right[k] = read_once(reinterpret_cast<const Pack<SIZE>*>(b) + start + k * THREADS);
         }
         float logarithms[TILE], largest = -LOG_LIMIT, sum = 0;
 #pragma unroll
