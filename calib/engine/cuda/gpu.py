@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from calib.engine.cpu import Cpu
 from calib.engine.cuda.card import Card
 from calib.engine.cuda.check import Checks
 from calib.engine.cuda.counter import CudaCounter
@@ -19,6 +20,9 @@ from calib.errors import notify
 from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.model.runner import Runner
+
+# The host is done with fewer values than this before the card, busy with a forward pass, would start on them.
+_WORTH_UPLOADING = 2**15
 
 
 class Gpu:
@@ -39,6 +43,8 @@ class Gpu:
         return on_cpu
 
     def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
+        if a.size < _WORTH_UPLOADING:
+            return Cpu(1).minkowski(a, b, p)
         if not (a.dtype == b.dtype == np.float32 and a.shape == b.shape):
             # Rounding each side first could wipe out a small difference.
             a = np.subtract(a, b, dtype=np.float64).astype(np.float32)

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import NoneType
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -112,6 +113,15 @@ def test_a_runner_is_checked_against_onnx_runtime(card, quantized, monkeypatch):
 @pytest.mark.parametrize("p", [1, 3, math.inf])
 @pytest.mark.parametrize(("dtype", "gap"), [(np.float32, 1), (np.float64, 1e-9), (np.float16, 1)])
 def test_minkowski_is_the_cpus(card, p, dtype, gap):
-    a = gaussian(3, 5, 7).astype(dtype).transpose(0, 2, 1)
-    b = a + gap * gaussian(3, 7, 5, seed=1).astype(dtype)
+    a = gaussian(3, 105, 107).astype(dtype).transpose(0, 2, 1)
+    b = a + gap * gaussian(3, 107, 105, seed=1).astype(dtype)
     np.testing.assert_allclose(Gpu(card, 1).minkowski(a, b, p), Cpu(1).minkowski(a, b, p), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("values", "launches"), [(1000, 0), (3 * 105 * 107, 1)])
+def test_only_a_long_distance_waits_for_the_card(card, monkeypatch, values, launches):
+    kernel = Mock(wraps=card.kernels.minkowski)
+    monkeypatch.setattr(card.kernels, "minkowski", kernel)
+    ones = np.ones((1, values), np.float32)
+    assert Gpu(card, 1).minkowski(ones, -ones, 2) == pytest.approx([2 * math.sqrt(values)], rel=1e-5)
+    assert kernel.call_count == launches
