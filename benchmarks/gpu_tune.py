@@ -1,4 +1,4 @@
-"""`sensitivity` and `tune` on the GPU beside all of the CPU's cores, once both devices have started.
+"""`evaluate`, `sensitivity` and `tune` on the GPU beside all of the CPU's cores, once both devices have started.
 
 Usage: python benchmarks/gpu_tune.py IMAGES
 """
@@ -32,6 +32,7 @@ def rows(images: Path) -> Iterator[tuple[str, ...]]:
     for device in DEVICES:  # Starts each of them.
         table = calib.collect(lite0, photos, device=device).table("mse")
     jobs = {
+        "`evaluate`, Lite0": partial(calib.evaluate, lite0, table, photos),
         "`sensitivity`, Lite0": partial(calib.sensitivity, lite0, table, photos),
         "`tune`, the demo": partial(calib.tune, demo.model, clothes),
         "`tune`, Lite0": partial(calib.tune, lite0, photos),

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,15 @@ from calib.model.model import Model
 DEVICES = ("auto", "cpu", "cuda")
 
 
+class Forward(Protocol):
+    """A model on a device. Any number of threads may call it."""
+
+    def __call__(self, feeds: Feeds) -> Feeds: ...
+
+    def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
+        """The results of a call for each pass, sooner where the device can run them at once."""
+
+
 class Device(Protocol):
     @property
     def name(self) -> str:
@@ -27,7 +36,7 @@ class Device(Protocol):
     def batch(self) -> int:
         """How many samples to give a runner at once, where the model's batch size is free."""
 
-    def runner(self, model: Model, outputs: Sequence[str]) -> Callable[[Feeds], Feeds]: ...
+    def runner(self, model: Model, outputs: Sequence[str]) -> Forward: ...
 
     def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
         """The distance between each pair of samples along axis 0."""

@@ -56,6 +56,9 @@ class Runner:
         results = dict(self.each(feeds))
         return {name: results[name] for name in self._outputs}
 
+    def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
+        return [self(feeds) for feeds in passes]
+
     def each(self, feeds: Feeds) -> Iterator[tuple[str, NDArray[Any]]]:
         """Yield the outputs as they appear, holding on only to what later stages need."""
         live = dict(feeds)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from calib.quantize.machine import Machine, Tensors
 from calib.quantize.pieces import size_of
 from calib.stream.batches import BatchStream
 from calib.stream.sample import Held, Sample
+
+_Item = TypeVar("_Item")
 
 _MEMORY = 2**29
 
@@ -47,8 +50,8 @@ class Batch:
         }
 
 
-def grouped(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
-    rest = iter(samples)
+def grouped(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    rest = iter(items)
     while group := list(islice(rest, size)):
         yield group
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from calib.engine.collect import collect
 from calib.engine.cpu import Cpu
-from calib.engine.device import Device, choose_device
+from calib.engine.device import Device, Forward, choose_device
 from calib.engine.resources import usable_cores
 from calib.model.model import Model
 from calib.stats.statistics import Statistics
@@ -40,7 +40,7 @@ class Machine:
         device = "cpu" if isinstance(self.device, Cpu) else "cuda"
         return collect(self.model, batches, device=device, threads=self.threads)
 
-    def runner(self, variant: ir.Model, outputs: Sequence[str] | None = None) -> Callable[[Tensors], Tensors]:
+    def runner(self, variant: ir.Model, outputs: Sequence[str] | None = None) -> Forward:
         model = self.model.with_graph(variant)
         return self.device.runner(model, model.outputs if outputs is None else outputs)
 

@@ -1,16 +1,40 @@
 """Runs a stretch of a graph from the tensors that are alive at its start, so that no prefix runs twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from calib.engine.device import Forward
 from calib.model.graph import name_of, reads
 from calib.quantize.graph import is_constant
 from calib.quantize.machine import Machine, Tensors
 from calib.quantize.qdq import Plan, insert_qdq
 
-Piece = Callable[[Tensors], Tensors]
+
+@dataclass(frozen=True)
+class Piece:
+    """Gives what `run` makes of `inputs`, if there is anything to run, and the tensors that only pass by."""
+
+    passed: Sequence[str]
+    inputs: Sequence[str] = ()
+    run: Forward | None = None
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return self._joined(tensors, self.run(self._feeds(tensors)) if self.run else {})
+
+    def together(self, states: Sequence[Tensors]) -> list[Tensors]:
+        feeds = [self._feeds(tensors) for tensors in states]
+        return list(map(self._joined, states, self.run.together(feeds) if self.run else feeds))
+
+    def _feeds(self, tensors: Tensors) -> Tensors:
+        return {name: tensors[name] for name in self.inputs}
+
+    def _joined(self, tensors: Tensors, results: Tensors) -> Tensors:
+        # Copies, because a result that is kept would pin its session's whole arena.
+        copies = {name: each.copy() for name, each in results.items()}
+        return {name: tensors[name] for name in self.passed} | copies
 
 
 class Pieces:
@@ -54,21 +78,12 @@ class Pieces:
         made = [value for value in wanted if self.position.get(name_of(value), -1) >= start]
         passed = [name_of(value) for value in wanted if value not in made]
         if not made:
-            return lambda tensors: {name: tensors[name] for name in passed}
+            return Piece(passed)
         graph = self._stretch(start, stop, made, example)
         if plan is not None:
             insert_qdq(graph, plan)
         inputs = [name_of(value) for value in graph.inputs]
-        run = self._machine.runner(ir.Model(graph, ir_version=self._model.ir_version))
-
-        def piece(tensors: Tensors) -> Tensors:
-            results = run({name: tensors[name] for name in inputs})
-            # Copies, because a result that is kept would pin its session's whole arena.
-            return {name: tensors[name] for name in passed} | {
-                name: each.copy() for name, each in results.items()
-            }
-
-        return piece
+        return Piece(passed, inputs, self._machine.runner(ir.Model(graph, ir_version=self._model.ir_version)))
 
     def _stretch(self, start: int, stop: int, outputs: list[ir.Value], example: Tensors) -> ir.Graph:
         nodes = self.nodes[start:stop]

@@ -1,14 +1,14 @@
 """Measures what one small change to a model does to its outputs, on a few samples."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
 
-from calib.quantize.batches import Batch
+from calib.quantize.batches import Batch, grouped
 from calib.quantize.classifiers import looks_like_logits
 from calib.quantize.graph import WEIGHTED, op_of
 from calib.quantize.machine import Machine, Tensors
@@ -51,7 +51,7 @@ class Prober:
         changed = self._pieces.cut(self._cuts[first], self._cuts[last], self._states[0][first], plan)
         chain = [changed, *self._stretches[last:]]
         noise = noise_for(self._machine, self.batches[0], self._states[0][-1], self._may_be_logits)
-        results = self._machine.map(lambda states: _through(chain, states[first]), self._states)
+        results = self._through(chain, [states[first] for states in self._states])
         sums = []
         for batch, states, outputs in zip(self.batches, self._states, results, strict=True):
             noise.add(batch.trimmed(states[-1]), batch.trimmed(outputs))
@@ -61,6 +61,15 @@ class Prober:
         signals = {name: energies.signal for name, energies in noise.outputs.items() if energies.signal}
         ratios = [sum(each[name] / signal for name, signal in signals.items()) for each in sums]
         return np.diff(ratios, prepend=0) / max(1, len(signals))
+
+    def _through(self, chain: Sequence[Piece], starts: Sequence[Tensors]) -> Iterator[Tensors]:
+        """The CPU takes one batch a thread. The GPU takes many at once, and then waits for no thread."""
+
+        def run(group: list[Tensors]) -> list[Tensors]:
+            return reduce(lambda states, piece: piece.together(states), chain, group)
+
+        for results in self._machine.map(run, grouped(starts, self._machine.device.batch)):
+            yield from results
 
     def _trace(self, feeds: Tensors) -> list[Tensors]:
         states = [feeds]
@@ -74,7 +83,3 @@ class Prober:
 def noise_for(machine: Machine, batch: Batch, outputs: Tensors, may_be_logits: bool) -> Noise:
     """An empty tally of the kind that suits such outputs."""
     return Noise(machine.device, centred=may_be_logits and looks_like_logits(batch.split(outputs)[0]))
-
-
-def _through(chain: Sequence[Piece], tensors: Tensors) -> Tensors:
-    return reduce(lambda state, piece: piece(state), chain, tensors)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.engine.cpu import Cpu
+from calib.model.runner import Runner
 from tests.quantize.graphs import attention, minmax, sentences
 
 
@@ -25,13 +25,8 @@ def test_the_costly_layer_leads_and_its_figure_is_that_of_quantizing_it_alone(ne
 
 
 def test_the_work_does_not_grow_with_the_data(net, table, images, monkeypatch):
-    calls, original = [], Cpu.runner
-
-    def counting(self, model, outputs):
-        runner = original(self, model, outputs)
-        return lambda feeds: calls.append(1) or runner(feeds)
-
-    monkeypatch.setattr(Cpu, "runner", counting)
+    calls, run = [], Runner.__call__
+    monkeypatch.setattr(Runner, "__call__", lambda self, feeds: calls.append(1) or run(self, feeds))
     counts = []
     for data in (images[:8], images):
         calls.clear()

@@ -1,6 +1,6 @@
 """The GPU as a `Device`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,9 +15,9 @@ from calib.engine.cuda.counter import CudaCounter
 from calib.engine.cuda.fallback import as_tensor
 from calib.engine.cuda.runner import CudaRunner
 from calib.engine.cuda.steps import is_held
+from calib.engine.device import Forward
 from calib.engine.job import Job
 from calib.errors import notify
-from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.model.runner import Runner
 
@@ -34,7 +34,7 @@ class Gpu:
         # PyTorch keeps cuDNN's plans per thread, so each new caller would have to make them all again.
         self._launcher = ThreadPoolExecutor(1)
 
-    def runner(self, model: Model, outputs: Sequence[str]) -> Callable[[Feeds], Feeds]:
+    def runner(self, model: Model, outputs: Sequence[str]) -> Forward:
         ends = [*model.ir.graph.inputs, *(model.values[name] for name in outputs)]
         if model.blocked.isdisjoint(outputs) and all(map(is_held, ends)):
             return CudaRunner(self._card, self._launcher, self._checks, model, outputs, self._threads)

@@ -1,7 +1,7 @@
 """The GPU's counterpart of `calib.model.runner.Runner`: arrays in, chosen tensors out."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from threading import Condition
@@ -36,6 +36,10 @@ class _Call:
         return {name: array.shape for name, array in self.feeds.items()}
 
 
+# The calls that may share a stack of the given depth.
+_Company = Callable[[int], Sequence[_Call]]
+
+
 class CudaRunner:
     """Call it with feeds, from any number of threads. Small calls that wait together run as one stack."""
 
@@ -67,18 +71,26 @@ class CudaRunner:
                 return call.results
             self._busy = True
         try:
-            return self._launcher.submit(self._serve, call).result()
+            return self._launcher.submit(self._serve, [call], self._wait_for_others).result()[0]
         finally:
             with self._turn:
                 self._waiting = [each for each in self._waiting if each is not call and each.results is None]
                 self._busy = False
                 self._turn.notify_all()
 
-    def _serve(self, call: _Call) -> Feeds:
-        with self._card.active():
-            return self._with_others(call) or self._alone(call.feeds)
+    def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
+        calls = [_Call(feeds) for feeds in passes]
+        return self._launcher.submit(self._serve, calls, lambda _depth: calls).result()
 
-    def _with_others(self, call: _Call) -> Feeds | None:
+    def _serve(self, calls: Sequence[_Call], company: _Company) -> list[Feeds]:
+        with self._card.active():
+            return [self._served(call, company) for call in calls]
+
+    def _served(self, call: _Call, company: _Company) -> Feeds:
+        call.results = call.results or self._with_others(call, company) or self._alone(call.feeds)
+        return call.results
+
+    def _with_others(self, call: _Call, company: _Company) -> Feeds | None:
         """None where a stack would not pay, or does not work."""
         depth = min(_ROOM // (sum(array.size for array in call.feeds.values()) or 1), self._deepest)
         takes_a_shape = any(array.ndim < 2 and array.dtype == np.int64 for array in call.feeds.values())
@@ -88,8 +100,8 @@ class CudaRunner:
             self._check(call.feeds)
             if self._program.operators_on_cpu():
                 return None
-            self._wait_for_others(depth)
-            others = [each for each in self._waiting if each is not call and each.shapes == call.shapes]
+            unserved = (each for each in company(depth) if each is not call and each.results is None)
+            others = [each for each in unserved if each.shapes == call.shapes]
             calls = [call, *others[: depth - 1]]
             for each, results in zip(calls, self._run([each.feeds for each in calls], depth), strict=True):
                 each.results = results
@@ -97,12 +109,13 @@ class CudaRunner:
             self._deepest = 1  # Alone, each call meets its own fault, if it has one.
         return call.results
 
-    def _wait_for_others(self, depth: int) -> None:
+    def _wait_for_others(self, depth: int) -> list[_Call]:
         """Threads come in waves, and a stack costs the same however few of them it serves."""
         before = 0
         while before < len(self._waiting) < depth:
             before = len(self._waiting)
             time.sleep(_PATIENCE_SECONDS)
+        return self._waiting
 
     def _alone(self, feeds: Feeds) -> Feeds:
         samples = min(map(len, feeds.values())) if self._divisible else 1

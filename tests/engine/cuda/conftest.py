@@ -31,3 +31,10 @@ def card(request):
     from tests.engine.cuda.host_card import HostCard
 
     return HostCard() if request.param == "host" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def cuda_is_the_card(card, monkeypatch):
+    from calib.engine.cuda.gpu import Gpu
+
+    monkeypatch.setattr("calib.engine.device._open_cuda", lambda threads: Gpu(card, threads))

@@ -8,8 +8,6 @@ import torch
 from PIL import Image
 
 import calib
-from calib.engine import device
-from calib.engine.cuda.gpu import Gpu
 from calib.engine.cuda.histogram import CardHistogram
 from calib.engine.cuda.operators.registry import OPERATORS, Operator
 from tests.support import gaussian, save_model
@@ -22,10 +20,7 @@ NETWORK = """g (float[{batch},3,H,W] x) => (float[?] y) {{
     shape = Shape(x)  sizes = Cast<to=1>(shape)  most = ReduceMax<keepdims=0>(conv)
     flat = Constant<value_ints=[-1]>()  joined = Reshape(clip, flat)  y = Sub(joined, most) }}"""
 
-
-@pytest.fixture(autouse=True)
-def cuda_is_the_card(card, monkeypatch):
-    monkeypatch.setattr(device, "_open_cuda", lambda threads: Gpu(card, threads))
+pytestmark = pytest.mark.usefixtures("cuda_is_the_card")
 
 
 def network(folder, batch="N"):

@@ -76,6 +76,22 @@ def test_calls_that_wait_together_share_a_stack_and_each_gets_its_own_result(car
     assert len(depths) < len(calls)
 
 
+def test_passes_given_together_fill_stacks_by_shape_and_keep_their_order(card, quantized, monkeypatch):
+    run, stacks = Program.run, []
+
+    def noted(self, feeds, observer):
+        stacks.append(tuple(feeds["x"].shape))
+        run(self, feeds, observer)
+
+    runner = Gpu(card, 4).runner(quantized, ["y"])
+    passes = [{"x": gaussian(1 + n % 2, 8, seed=n)} for n in range(9)]
+    alone = [runner(feeds)["y"] for feeds in passes]
+    monkeypatch.setattr(Program, "run", noted)
+    for found, expected in zip(runner.together(passes), alone, strict=True):
+        np.testing.assert_array_equal(found["y"], expected)
+    assert stacks == [(4, 1, 8), (4, 2, 8), (4, 1, 8)]
+
+
 def test_every_pass_runs_on_one_thread_which_keeps_cudnns_plans(card, quantized, monkeypatch):
     run, threads, device = Program.run, set(), Gpu(card, 4)
 
