@@ -166,20 +166,14 @@ def _score(
 
     samples = 0
     with progress_bar("Evaluating", stream.count) as advance:
-        for results in machine.map(run, grouped(stream.samples(), _batch_size(machine))):
+        # Samples share a pass only where the model insists: a free first axis does not prove them independent.
+        for results in machine.map(run, grouped(stream.samples(), machine.model.batch or 1)):
             for batch, (fp32, *others) in results:
                 for card, int8 in zip(cards, others, strict=True):
                     card.add(batch, fp32, int8)
                 samples += len(batch.samples)
                 advance(len(batch.samples))
     return samples
-
-
-def _batch_size(machine: Machine) -> int:
-    """Samples share a pass only where the model insists, or where its outputs can be told apart again."""
-    graph = machine.model.ir.graph
-    leading = {str(value.shape[0]) if value.shape else None for value in (*graph.inputs, *graph.outputs)}
-    return machine.model.batch or (machine.device.batch if len(leading) == 1 and None not in leading else 1)
 
 
 def _named(given: Quantized | Sequence[Quantized] | Mapping[str, Quantized]) -> list[tuple[str, Quantized]]:

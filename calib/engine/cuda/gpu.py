@@ -13,7 +13,7 @@ from calib.engine.cuda.card import Card
 from calib.engine.cuda.check import Checks
 from calib.engine.cuda.counter import CudaCounter
 from calib.engine.cuda.fallback import as_tensor
-from calib.engine.cuda.runner import CudaRunner
+from calib.engine.cuda.runner import DEEPEST, CudaRunner
 from calib.engine.cuda.steps import is_held
 from calib.engine.device import Forward
 from calib.engine.job import Job
@@ -26,7 +26,7 @@ _WORTH_UPLOADING = 2**15
 
 
 class Gpu:
-    batch = 32
+    batch = DEEPEST
 
     def __init__(self, card: Card, threads: int) -> None:
         self._card, self._threads, self._checks = card, threads, Checks(threads)
@@ -35,6 +35,8 @@ class Gpu:
         self._launcher = ThreadPoolExecutor(1)
 
     def runner(self, model: Model, outputs: Sequence[str]) -> Forward:
+        if not model.ir.graph.inputs:  # A stretch of constants has nothing to stack.
+            return Runner(model, outputs)
         ends = [*model.ir.graph.inputs, *(model.values[name] for name in outputs)]
         if model.blocked.isdisjoint(outputs) and all(map(is_held, ends)):
             return CudaRunner(self._card, self._launcher, self._checks, model, outputs, self._threads)

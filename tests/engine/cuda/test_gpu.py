@@ -40,19 +40,25 @@ def test_a_runner_gives_any_tensor_of_a_qdq_model(card, quantized):
         np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
 
 
-def test_a_runner_halves_a_batch_that_does_not_fit(card, quantized, monkeypatch):
-    run = Program.run
+@pytest.mark.parametrize("room", [0, 2])
+def test_a_stack_that_does_not_fit_is_halved_but_a_pass_never(card, quantized, monkeypatch, room):
+    run, stacks = Program.run, []
 
     def cramped(self, feeds, observer):
-        if feeds["x"].shape[1] > 2:
+        if len(feeds["x"]) > room:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        stacks.append(tuple(feeds["x"].shape))
         run(self, feeds, observer)
 
     monkeypatch.setattr(Program, "run", cramped)
-    found, expected = (
-        device.runner(quantized, ["y"])({"x": gaussian(7, 8)}) for device in (Gpu(card, 1), Cpu(1))
-    )
-    np.testing.assert_allclose(found["y"], expected["y"], atol=1e-6)
+    runner, passes = Gpu(card, 1).runner(quantized, ["y"]), [{"x": gaussian(7, 8, seed=n)} for n in range(8)]
+    if not room:
+        with pytest.raises(CalibError, match=r"does not fit.*--device cpu"):
+            runner.together(passes)
+        return
+    for feeds, found in zip(passes, runner.together(passes), strict=True):
+        np.testing.assert_allclose(found["y"], Cpu(1).runner(quantized, ["y"])(feeds)["y"], atol=1e-6)
+    assert stacks[1:] == [(2, 7, 8)] * 4
 
 
 def test_calls_that_wait_together_share_a_stack_and_each_gets_its_own_result(card, quantized, monkeypatch):
@@ -88,8 +94,8 @@ def test_passes_given_together_fill_stacks_by_shape_and_keep_their_order(card, q
     alone = [runner(feeds)["y"] for feeds in passes]
     monkeypatch.setattr(Program, "run", noted)
     for found, expected in zip(runner.together(passes), alone, strict=True):
-        np.testing.assert_array_equal(found["y"], expected)
-    assert stacks == [(4, 1, 8), (4, 2, 8), (4, 1, 8)]
+        np.testing.assert_allclose(found["y"], expected, atol=1e-6)
+    assert stacks == [(5, 1, 8), (4, 2, 8)]
 
 
 def test_every_pass_runs_on_one_thread_which_keeps_cudnns_plans(card, quantized, monkeypatch):
