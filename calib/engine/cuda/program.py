@@ -43,7 +43,8 @@ class Program:
         self._fallbacks: dict[Step, Fallback] = {}
         self._steps = []
         for step in self.schedule.steps:
-            if all(name in self._constants for name in step.inputs if name):  # Quantized weights, mostly.
+            # Quantized weights, mostly.
+            if not step.stacked and all(name in self._constants for name in step.inputs if name):
                 self._constants.update(zip(step.outputs, self._execute(step, {}, 1), strict=False))
             else:
                 self._steps.append(step)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from calib.engine.cuda.operators.lookup import operator_for
@@ -18,6 +19,18 @@ _MEASURES = ("Shape", "Size")
 # These return memory of their own, which the counting kernel may overwrite.
 _FRESH = ("Conv", "ConvTranspose", "Gemm", "Add", "BatchNormalization")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+# These draw anew in every pass, whatever their inputs.
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+# These make no tensor, even where shape inference has given up.
+_CONTAINERS = (
+    "SplitToSequence",
+    "SequenceConstruct",
+    "SequenceInsert",
+    "SequenceErase",
+    "SequenceMap",
+    "Optional",
+)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(eq=False)
@@ -51,7 +64,8 @@ class Schedule:
 def is_held(value: ir.Value) -> bool:
     """Whether a PyTorch tensor can hold it. One of unknown type follows a plugin, and plugins make tensors."""
     if not isinstance(value.type, ir.TensorType):
-        return value.type is None
+        maker = value.producer()
+        return value.type is None and not (maker and maker.op_type in _CONTAINERS)
     return value.dtype in DTYPES or value.is_graph_input()
 
 
@@ -67,6 +81,7 @@ def schedule_for(model: Model, wanted: Collection[str], *, counted: bool = False
         whole = all(is_held(value) for value in (*reads(node), *node.outputs))
         operator = operator_for(node, opset) if whole and node.op_type not in model.references else None
         is_stacked = not stacked.isdisjoint(inputs) and not (operator and node.op_type in _MEASURES)
+        is_stacked |= any(each.op_type.startswith(_RANDOM) for each in nodes)
         steps.append(Step(nodes, inputs, outputs, operator, is_stacked))
         if is_stacked:
             stacked.update(filter(None, outputs))
@@ -130,7 +145,7 @@ def _bounds(node: ir.Node) -> tuple[float, float] | None:
         return 0.0, math.inf
     if node.op_type != "Clip":
         return None
-    bounds = [node.attributes.get_float("min", -math.inf), node.attributes.get_float("max", math.inf)]
+    bounds = [node.attributes.get_float("min", -_LARGEST), node.attributes.get_float("max", _LARGEST)]
     for index, value in enumerate(node.inputs[1:]):
         if value is not None:
             if value.const_value is None:

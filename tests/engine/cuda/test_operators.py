@@ -62,6 +62,7 @@ CASES = [
     *(case(op, IMAGE, ints(1, -1), keepdims=0) for op in REDUCING.split()),
     case("ReduceMean", IMAGE, opset=11, axes=[2]),
     case("ReduceSum", whole),
+    case("ReduceL2", lambda _: np.float16([[300, 400], [600, 800]]), ints(1)),
     case("Not", flags),
     case("Equal", whole, whole),
     case("Where", flags, (3, 5), floats(-np.inf)),
@@ -71,6 +72,8 @@ CASES = [
     case("Pow", (3, 5), np.int64(3)),
     case("Gelu", (3, 5), opset=20, approximate="tanh"),
     case("Clip", (3, 5), None, np.float32(0.5)),
+    case("Clip", lambda _: floats(-np.inf, 0, np.inf), None, np.float32(1)),
+    case("Clip", whole, np.int64(-1)),
     case("Clip", (3, 5), opset=9, min=-0.25, max=0.5),
     case("Cast", (3, 5), to=onnx.TensorProto.INT32),
     case("CastLike", whole, floats(0)),
@@ -103,10 +106,12 @@ CASES = [
     case("Tile", (3, 5), ints(2, 3)),
     case("Concat", (3, 5), gaussian(3, 2), (3, 1), axis=-1),
     case("Split", IMAGE, ints(2, 5), outputs=2, axis=2),
+    case("Split", (3, 0), opset=13, outputs=2, axis=1),
     case("Split", IMAGE, outputs=3, axis=2, num_outputs=3),
     case("Slice", IMAGE, opset=9, starts=[1, -3], ends=[2**63 - 1, -1], axes=[1, 3]),
     case("Slice", IMAGE, ints(-1, 7, 1), ints(-(2**63) + 1, 1, 99), ints(1, -1, 2), ints(-1, -2, 3)),
     case("Slice", IMAGE, ints(3), ints(1)),
+    case("Slice", IMAGE, ints(-1, -1), ints(2**63 - 1, 2**31 - 1), ints(2, 3), ints(-1, -2)),
     case("Gather", IMAGE, np.int64(-1), axis=2),
     case("Gather", gaussian(20, 4), whole),
     case("GatherElements", (3, 20), whole, axis=1),
@@ -150,6 +155,7 @@ CASES = [
         for mode in ("nearest", "linear", "cubic")
         for rule in ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
     ),
+    case("Resize", IMAGE, None, floats(1, 1, 1.1, 1.1), mode="linear"),
     case("GridSample", IMAGE, (2, 3, 5, 2)),
 ]
 

@@ -83,6 +83,8 @@ FALLBACKS = {
     "CumSum": "axis = Constant<value_int=1>()  t = CumSum<reverse=1>(x, axis)",
     "MaxPool": "t, i = MaxPool<kernel_shape=[1]>(x)",
     "SequenceAt": "s = SplitToSequence<axis=1>(x)  one = Constant<value_int=1>()  t = SequenceAt(s, one)",
+    "TopK": "k = Constant<value_ints=[3]>()  t, i = TopK<sorted=0>(x, k)",
+    "Conv": """w = Constant<value=float[1,3,1] {1, 2, 3}>()  t = Conv<strides=[4], auto_pad="SAME_UPPER">(x, w)""",
     "Cast": "a = Abs(x)  u = Cast<to=4>(a)  t = Cast<to=1>(u)",
     "If": """m = ReduceMean<keepdims=0>(x)  zero = Constant<value_float=0.0>()  c = Greater(m, zero)
         t = If(c) <then_branch = a () => (float[1,3,4] p) { p = Exp(x) },
@@ -95,6 +97,38 @@ def test_what_pytorch_lacks_runs_in_onnx_runtime(card, tmp_path, op):
     text = f"g (float[1,3,4] x) => (float[?,?,?] y) {{ {FALLBACKS[op]}  y = Neg(t) }}"
     model = load_model(save_model(tmp_path / "m.onnx", text))
     assert assert_agrees(card, model, gaussian(5, 1, 3, 4)).operators_on_cpu() == [op]
+
+
+def test_a_nearest_neighbour_that_all_but_ties_is_onnx_runtimes(card, tmp_path):
+    text = """g (float[39,38] x) => (float[24,48] y) { y = Resize<mode="nearest", nearest_mode="round_prefer_ceil",
+        coordinate_transformation_mode="asymmetric">(x, , , sizes) }"""
+    model = load_model(save_model(tmp_path / "m.onnx", text, sizes=np.int64([24, 48])))
+    assert_agrees(card, model, gaussian(2, 39, 38))
+
+
+def test_a_sequence_is_known_where_types_are_not(card, tmp_path):
+    text = """g (float[1,8] x) => (float[?,?] y) {
+        a = com.microsoft.Gelu(x)  parts = SplitToSequence<axis=1>(a, sizes)  y = SequenceAt(parts, one) }"""
+    weights = {"sizes": np.int64([3, 5]), "one": np.int64(1)}
+    model = load_model(save_model(tmp_path / "m.onnx", text, domains=["com.microsoft"], **weights))
+    assert_agrees(card, model, gaussian(2, 1, 8))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    ["r = RandomNormal<shape=[1,8]>()", "s = Shape(x)  z = ConstantOfShape(s)  r = RandomNormalLike(z)"],
+)
+def test_every_pass_draws_its_own_random_values(card, tmp_path, draw):
+    text = f"g (float[N,8] x) => (float[N,8] y) {{ {draw}  y = Add(x, r) }}"
+    program = Program(load_model(save_model(tmp_path / "m.onnx", text)), ["y"], card.device)
+    assert len(np.unique(run(card, program, np.zeros((3, 1, 8), np.float32))["y"])) == 3 * 8
+
+
+def test_squeezing_an_axis_that_is_longer_than_one_fails_as_on_the_cpu(card, tmp_path):
+    text = "g (float[N,4] x) => (float[?] y) { y = Squeeze(x, axes) }"
+    model = load_model(save_model(tmp_path / "m.onnx", text, axes=np.int64([0])))
+    with pytest.raises(CalibError, match="a size that the model takes"):
+        run(card, Program(model, ["y"], card.device), gaussian(2, 3, 4))
 
 
 def test_a_convolution_that_falls_back_adds_its_bias_once(card, tmp_path):

@@ -76,7 +76,8 @@ def _reduced(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     only_if(x.ndim and (axes or not noop_with_empty_axes))
-    return function(x, axes or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
+    wide = x.float() if x.dtype == torch.float16 else x  # A square can overflow where the result does not.
+    return function(wide, axes or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
 
 for _name, _function in _AS_IN_TORCH.items():
@@ -104,7 +105,11 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 
 @operator("Clip", plain=[1, 2], reach=Reach.VALUE)
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    return x if min is None and max is None else torch.clamp(x, scalar(min), scalar(max))
+    """A bound that is left out is the type's own, which an infinity exceeds."""
+    limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
+    return torch.clamp(
+        x, limits.min if min is None else scalar(min), limits.max if max is None else scalar(max)
+    )
 
 
 @operator("LeakyRelu", reach=Reach.VALUE)
@@ -157,6 +162,7 @@ def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0
 
 @operator("TopK", plain=[1])
 def top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
+    only_if(sorted)
     # ONNX gives a tie to the lower index, which torch.topk does not promise.
     ranked = x.sort(dim=axis, descending=bool(largest), stable=True)
     return tuple(part.narrow(axis, 0, scalar(k)) for part in ranked)

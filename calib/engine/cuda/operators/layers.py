@@ -23,9 +23,11 @@ def _padding(
         pads = pads if pads and auto_pad != "VALID" else [0, 0] * len(kernel)
         return pads[: len(kernel)], pads[len(kernel) :]
     totals = [
-        max((math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size, 0)
+        (math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size
         for size, width, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True)
     ]
+    only_if(min(totals) >= -1)  # Below that, ONNX Runtime crops the input.
+    totals = [max(total, 0) for total in totals]
     lesser, greater = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return (lesser, greater) if auto_pad == "SAME_UPPER" else (greater, lesser)
 

@@ -9,6 +9,9 @@ from torch.nn import functional
 
 from calib.engine.cuda.operators.registry import Ints, Reach, only_if, operator, scalar
 
+# ONNX Runtime takes these ends of a Slice for "as far as it goes", backwards too.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 @operator("Identity", reach=Reach.VALUE)
 def identity(x: Tensor) -> Tensor:
@@ -54,7 +57,11 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze", plain=[1])
 def squeeze(x: Tensor, axes: Any = None) -> Tensor:
-    return x.squeeze() if axes is None or axes == [] else x.squeeze(axes)
+    if axes is None or axes == []:
+        return x.squeeze()
+    axes = [axes] if isinstance(axes, int) else axes
+    only_if(all(x.shape[axis] == 1 for axis in axes))  # PyTorch would pass over what ONNX refuses.
+    return x.squeeze(axes)
 
 
 @operator("Unsqueeze", plain=[1])
@@ -89,7 +96,9 @@ def concatenate(*inputs: Tensor, axis: int) -> Tensor:
 def split_up(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> tuple[Tensor, ...]:
-    return x.split(split or math.ceil(x.shape[axis] / outputs), axis)
+    size = x.shape[axis]
+    part = math.ceil(size / outputs)
+    return x.split(split or [*[part] * (outputs - 1), size - part * (outputs - 1)], axis)
 
 
 @operator("Slice", plain=[1, 2, 3, 4])
@@ -100,7 +109,8 @@ def slice_of(
     for axis, start, end, step in spans:
         size = x.shape[axis]
         if step < 0:  # PyTorch has no negative steps.
-            start, end, step = slice(max(start, -size), end, step).indices(size)
+            stop = None if end in _OPEN_ENDS else end
+            start, end, step = slice(max(start, -size), stop, step).indices(size)
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
         x = x[(slice(None),) * (axis % x.ndim) + (slice(*slice(start, end, step).indices(size)),)]
     return x

@@ -54,6 +54,9 @@ def _taps(
     """The inputs that make each output, and their weights: a row for each neighbour."""
     places = _places(before, after, scale, how.coordinates)
     if how.mode == "nearest":
+        # Whether a place that all but lies on a tie counts as one depends on ONNX Runtime's version.
+        off_tie = np.abs(places % 1 - 0.5)
+        only_if(how.rounding in ("floor", "ceil") or not ((off_tie > 0) & (off_tie <= 1e-6)).any())
         indices, weights = _ROUNDINGS[how.rounding](places)[None], np.ones((1, after))
     elif how.mode == "linear":
         indices = np.floor(places) + np.arange(2)[:, None]
@@ -69,9 +72,11 @@ def _resample(
     x: Tensor, axes: Ints, scales: list[float] | None, sizes: Ints | None, how: _Convention
 ) -> Tensor:
     only_if(how.mode == "nearest" or (how.mode in ("linear", "cubic") and x.is_floating_point()))
-    for i, axis in enumerate(axes):
-        before = x.shape[axis]
-        after = sizes[i] if sizes else int(np.float32(before) * np.float32((scales or [])[i]))
+    befores = [x.shape[axis] for axis in axes]
+    afters = sizes or (np.array(befores, np.float32) * np.array(scales, np.float32)).astype(int).tolist()
+    if afters == befores:  # ONNX Runtime copies, whatever the scales.
+        return x
+    for i, (axis, before, after) in enumerate(zip(axes, befores, afters, strict=True)):
         scale = scales[i] if scales and not sizes else after / before
         if scale == 1:
             continue
