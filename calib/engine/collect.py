@@ -1,7 +1,7 @@
 """`collect`: the one pass over the data."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 from numbers import Real
 
@@ -107,7 +107,8 @@ def _counter(
     if scheduler is None:
         chosen = choose_device(device, threads)
         platforms.add(chosen.name)
-        yield chosen.counter(job)
+        with closing(chosen.counter(job)) as local:
+            yield local
     else:
         from calib.engine.cluster import cluster_counter
 

@@ -63,6 +63,9 @@ class CpuCounter:
             self._watcher = Watcher(job.model, job.tensors, threads, job.memory or usable_memory() // 2)
             loading.result()
 
+    def close(self) -> None:
+        """Its threads end with each count."""
+
     def count(
         self, samples: Iterable[Sample], advance: Advance, anchors: Mapping[str, float] | None = None
     ) -> Tally:

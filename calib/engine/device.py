@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.engine.cpu import Cpu
-from calib.engine.job import Counter, Job
+from calib.engine.job import DeviceCounter, Job
 from calib.engine.resources import usable_cores
 from calib.errors import CalibError, notify
 from calib.model.inputs import Feeds
@@ -34,14 +34,14 @@ class Device(Protocol):
 
     @property
     def batch(self) -> int:
-        """How many samples to give a runner at once, where the model's batch size is free."""
+        """How many samples to give a runner `together`."""
 
     def runner(self, model: Model, outputs: Sequence[str]) -> Forward: ...
 
     def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
         """The distance between each pair of samples along axis 0."""
 
-    def counter(self, job: Job) -> Counter: ...
+    def counter(self, job: Job) -> DeviceCounter: ...
 
 
 def choose_device(name: str = "auto", threads: int | None = None) -> Device:

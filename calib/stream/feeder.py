@@ -137,7 +137,8 @@ class Feeder:
         try:
             result = self.preprocess(with_channels(pixels, 3).copy())
             named = result if isinstance(result, Mapping) else {"": result}
-            arrays = {key: np.asarray(value) for key, value in named.items()}
+            # Copies, since the function may fill the same array again for the next image.
+            arrays = {key: np.asarray(value).copy() for key, value in named.items()}
         except FAILURES as error:
             raise CalibError(
                 f"{name}: the preprocessing function failed: {describe_failure(error)}."

@@ -72,6 +72,9 @@ class CudaCounter:
                     tally.add(half, name, each.histograms[name].download().divided(copies))
         return tally
 
+    def close(self) -> None:
+        self._decoder.close()
+
     def _stacks(self, samples: Iterable[Sample], tally: Tally, advance: Advance) -> Iterator[Stack]:
         job, stacker = replace(self._job, feeder=AlreadyDecoded(None)), Stacker()
         for group in groups(self._decoder.decoded(samples), job.model):

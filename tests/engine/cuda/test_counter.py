@@ -1,6 +1,7 @@
 """Calibration on a card gives the CPU's statistics."""
 
 import logging
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 import calib
+from calib.engine.cuda import decoding
 from calib.engine.cuda.histogram import CardHistogram
 from calib.engine.cuda.operators.registry import OPERATORS, Operator
 from tests.support import gaussian, save_model
@@ -96,6 +98,40 @@ def test_bad_images_are_skipped_or_refused_as_on_the_cpu(tmp_path):
         assert_same_on_both(network(tmp_path), calib.BatchStream(folder, preprocess="raw", skip_bad=True))
     with pytest.raises(calib.CalibError, match=r"002\.png.*--skip-bad"):
         calib.collect(network(tmp_path), calib.BatchStream(folder, preprocess="raw"), device="cuda")
+
+
+def test_a_failure_ends_the_helpers_even_while_its_traceback_is_held(tmp_path, monkeypatch):
+    processes, start = [], subprocess.Popen
+    monkeypatch.setattr(decoding, "_WORTH_HELPERS", 0)
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1]
+    )
+    folder = images(tmp_path, [(4, 4)] * 5)
+    (folder / "009.png").write_bytes(b"not an image")
+    with pytest.raises(calib.CalibError, match=r"009\.png") as held:
+        calib.collect(
+            network(tmp_path), calib.BatchStream(folder, preprocess="raw"), device="cuda", threads=1
+        )
+    assert held.tb
+    assert processes
+    assert all(each.poll() is not None for each in processes)
+
+
+def test_a_function_may_fill_the_same_array_for_every_image(tmp_path):
+    planes = np.empty((3, 4, 4), np.float32)
+
+    def fill(pixels):
+        planes[:] = pixels.transpose(2, 0, 1)
+        return planes
+
+    assert_same_on_both(network(tmp_path), calib.BatchStream(images(tmp_path, [(4, 4)] * 9), preprocess=fill))
+
+
+def test_a_clip_that_the_kernel_does_brings_an_infinity_within_float32(tmp_path):
+    text = "g (float[N,2] x) => (float[N,2] y) { l = Log(x)  a = Add(l, l)  y = Clip(a, , one) }"
+    assert_same_on_both(
+        save_model(tmp_path / "m.onnx", text, one=np.float32(1)), [np.float32([[1, 1], [0, 1], [1, 1]])]
+    )
 
 
 def test_a_sample_that_the_model_cannot_take_is_named(tmp_path):
