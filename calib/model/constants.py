@@ -3,21 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from calib.model.graph import bodies, name_of, reads, writes
+from calib.model.graph import RANDOM, bodies, name_of, reads, writes
 from calib.model.model import Model
 from calib.model.plugins import is_native
 from calib.model.runner import Runner
 
 # Random values are no constants, and quantized weights must stay quantized.
-_NEVER_FOLDED = (
-    "Random",
-    "Bernoulli",
-    "Multinomial",
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "Sequence",
-    "Optional",
-)
+_NEVER_FOLDED = (*RANDOM, "QuantizeLinear", "DequantizeLinear", "Sequence", "Optional")
 _FIRST_TYPE_BEYOND_NUMPY = ir.DataType.BFLOAT16
 
 

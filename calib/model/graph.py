@@ -9,6 +9,8 @@ FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOU
 REARRANGING = frozenset(
     {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "DepthToSpace", "SpaceToDepth"}
 )
+# Operators whose names begin so draw anew in every pass, whatever their inputs.
+RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def name_of(value: ir.Value) -> str:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calib.engine.cuda.operators.lookup import operator_for
 from calib.engine.cuda.operators.registry import DTYPES, OPERATORS, Operator
-from calib.model.graph import name_of, reads
+from calib.model.graph import RANDOM, name_of, reads
 from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.model.session import outside_inputs
@@ -19,8 +19,6 @@ _MEASURES = ("Shape", "Size")
 # These return memory of their own, which the counting kernel may overwrite.
 _FRESH = ("Conv", "ConvTranspose", "Gemm", "Add", "BatchNormalization")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-# These draw anew in every pass, whatever their inputs.
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 # These make no tensor, even where shape inference has given up.
 _CONTAINERS = (
     "SplitToSequence",
@@ -81,7 +79,7 @@ def schedule_for(model: Model, wanted: Collection[str], *, counted: bool = False
         whole = all(is_held(value) for value in (*reads(node), *node.outputs))
         operator = operator_for(node, opset) if whole and node.op_type not in model.references else None
         is_stacked = not stacked.isdisjoint(inputs) and not (operator and node.op_type in _MEASURES)
-        is_stacked |= any(each.op_type.startswith(_RANDOM) for each in nodes)
+        is_stacked |= any(each.op_type.startswith(RANDOM) for each in nodes)
         steps.append(Step(nodes, inputs, outputs, operator, is_stacked))
         if is_stacked:
             stacked.update(filter(None, outputs))
