@@ -87,30 +87,34 @@ class CudaRunner:
 
     def _serve(self, call: _Call, company: _Company, most: int) -> Feeds:
         with self._card.active():
-            while call.results is None:
-                depth = self._depth_for(call.feeds, most)
-                try:
-                    self._check(call.feeds)
-                    self._stack(call, company, 1 if self._program.operators_on_cpu() else depth)
-                except (RaggedError, RuntimeError, RuntimeRefusal) as error:
-                    if depth > 1:  # Alone, each call meets its own fault, if it has one.
-                        self._deepest = depth // 2 if is_out_of_memory(error) else 1
-                    elif is_out_of_memory(error):
-                        raise too_large(self._card, self._model.name) from error
-                    else:
-                        raise
+            try:
+                self._check(call.feeds)
+                while call.results is None:
+                    self._try_stack(call, company, self._depth_for(call.feeds, most))
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise too_large(self._card, self._model.name) from error
+                raise
         return call.results
 
     def _depth_for(self, feeds: Feeds, most: int) -> int:
         takes_a_shape = any(array.ndim < 2 and array.dtype == np.int64 for array in feeds.values())
+        if takes_a_shape or self._program.operators_on_cpu():
+            return 1
         fitting = _ROOM // (sum(array.size for array in feeds.values()) or 1)
-        return 1 if takes_a_shape else max(min(fitting, self._deepest, most), 1)
+        return max(min(fitting, self._deepest, most), 1)
 
-    def _stack(self, call: _Call, company: _Company, depth: int) -> None:
+    def _try_stack(self, call: _Call, company: _Company, depth: int) -> None:
+        """A stack that fails makes the next one shallower. Alone, each call meets its own fault, if it has one."""
         unserved = (each for each in company(depth) if each is not call and each.results is None)
         calls = [call, *islice((each for each in unserved if each.shapes == call.shapes), depth - 1)]
-        for each, results in zip(calls, self._run([each.feeds for each in calls], depth), strict=True):
-            each.results = results
+        try:
+            for each, results in zip(calls, self._run([each.feeds for each in calls], depth), strict=True):
+                each.results = results
+        except (RaggedError, RuntimeError, RuntimeRefusal) as error:
+            if depth == 1:
+                raise
+            self._deepest = depth // 2 if is_out_of_memory(error) else 1
 
     def _wait_for_others(self, depth: int) -> list[_Call]:
         """Threads come in waves, and a stack costs the same however few of them it serves."""
