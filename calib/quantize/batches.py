@@ -56,7 +56,7 @@ def grouped(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
         yield group
 
 
-def decode(stream: BatchStream, group: Sequence[Sample], fixed_size: int | None) -> list[Batch]:
+def decode(stream: BatchStream, group: Sequence[Sample], size: int) -> list[Batch]:
     """One batch, unless the samples' shapes differ or all are skipped."""
     alike: dict[tuple[tuple[int, ...], ...], list[tuple[Sample, Tensors, tuple[int, ...] | None]]] = {}
     batches = []
@@ -76,7 +76,7 @@ def decode(stream: BatchStream, group: Sequence[Sample], fixed_size: int | None)
             batches.append(Batch((sample,), feeds, 1, entry[2:]))
     for entries in alike.values():
         samples, rows, sizes = zip(*entries, strict=True)
-        filled = [rows[index % len(rows)] for index in range(fixed_size or len(rows))]
+        filled = [rows[index % len(rows)] for index in range(size)]
         feeds = (
             rows[0]
             if len(filled) == 1
@@ -90,11 +90,11 @@ class Batches:
     """Batches for many passes: decoded once while memory lasts, and after that on every use."""
 
     def __init__(self, machine: Machine, stream: BatchStream, samples: Iterable[Sample]) -> None:
-        self._stream, self._fixed_size = stream, machine.model.batch
+        self._stream, self._size = stream, machine.model.batch or 1
         self._entries: list[Batch | tuple[Sample, ...]] = []
         self.samples, held = 0, 0
-        groups = grouped(samples, self._fixed_size or 1)
-        for batches in machine.map(lambda group: decode(stream, group, self._fixed_size), groups):
+        groups = grouped(samples, self._size)
+        for batches in machine.map(lambda group: decode(stream, group, self._size), groups):
             for batch in batches:
                 held += size_of(batch.feeds)
                 self._entries.append(batch if held <= _MEMORY else batch.samples)
@@ -110,11 +110,11 @@ class Batches:
 
     def __getitem__(self, index: int) -> Batch:
         entry = self._entries[index]
-        return entry if isinstance(entry, Batch) else decode(self._stream, entry, self._fixed_size)[0]
+        return entry if isinstance(entry, Batch) else decode(self._stream, entry, self._size)[0]
 
     def count_for(self, samples: int) -> int:
         """How many batches hold so many samples, or all."""
-        return min(len(self), -(-samples // (self._fixed_size or 1)))
+        return min(len(self), -(-samples // self._size))
 
 
 def shuffled(samples: Sequence[Sample]) -> list[Sample]:

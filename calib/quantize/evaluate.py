@@ -160,14 +160,16 @@ def _score(
     runners: Sequence[Callable[[Tensors], Tensors]],
     cards: Sequence[Scorecard],
 ) -> int:
+    # Samples share a pass only where the model insists: a free first axis does not prove them independent.
+    size = machine.model.batch or 1
+
     def run(group: list[Sample]) -> list[tuple[Batch, list[Tensors]]]:
-        batches = decode(stream, group, machine.model.batch)
+        batches = decode(stream, group, size)
         return [(batch, [runner(batch.feeds) for runner in runners]) for batch in batches]
 
     samples = 0
     with progress_bar("Evaluating", stream.count) as advance:
-        # Samples share a pass only where the model insists: a free first axis does not prove them independent.
-        for results in machine.map(run, grouped(stream.samples(), machine.model.batch or 1)):
+        for results in machine.map(run, grouped(stream.samples(), size)):
             for batch, (fp32, *others) in results:
                 for card, int8 in zip(cards, others, strict=True):
                     card.add(batch, fp32, int8)
