@@ -39,12 +39,14 @@ def upper_edges(magnitudes: Keys) -> Floats:
 
 def summed(keys: Keys, counts: Counts) -> tuple[Keys, Counts]:
     """Sorted distinct keys, and the total count of each."""
-    if not keys.size:
+    if (keys[1:] > keys[:-1]).all():
         return keys, counts
     order = np.argsort(keys, kind="stable")
-    keys = keys[order]
-    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
-    return keys[firsts], np.add.reduceat(counts[order], firsts)
+    keys = keys.take(order)
+    lasts = np.flatnonzero(np.append(keys[1:] != keys[:-1], True))
+    totals = counts.take(order).cumsum().take(lasts)
+    totals[1:] -= totals[:-1].copy()
+    return keys.take(lasts), totals
 
 
 @dataclass(frozen=True, eq=False)

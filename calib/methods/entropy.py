@@ -4,14 +4,12 @@ import math
 from functools import cache
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from calib.histogram import NEGATIVE, Counts, Floats, Histogram, upper_edges
 
 BINS = 2048
 LEVELS = 128
-_WIDEST_GROUP = BINS // LEVELS
 # Equal divergences differ in their last bits here, and the first of them must win.
 _TIE = 1e-12
 
@@ -60,31 +58,28 @@ def divergences(linear: Counts) -> Floats:
     if not total:
         return np.zeros(BINS - LEVELS + 1)
 
-    groups, group_mass = _groups(), _group_sums(mass)
-    group_log = _log(group_mass / np.maximum(_group_sums(occupied), 1))
+    starts, ends, groups = _groups()
+    group_mass = mass.take(ends) - mass.take(starts)
+    group_log = _log(group_mass / np.maximum(occupied.take(ends) - occupied.take(starts), 1))
 
     kept, last = mass[LEVELS:], counts[LEVELS - 1 :]
     tail = total - kept
     p_log_p = _prefix_sums(counts * _log(counts))[LEVELS - 1 : -1] + (last + tail) * _log(last + tail)
-    p_log_q = (group_mass * group_log).take(groups, mode="clip").sum(axis=1) + tail * group_log.take(
-        groups[:, -1]
-    )
-    curve = (p_log_p - p_log_q) / total + _log(kept / total)
+    p_log_q = (group_mass * group_log).take(groups, mode="clip").sum(axis=1)
+    p_log_q += tail * group_log.take(groups[:, -1])
+    curve = (p_log_p - p_log_q) / total + np.log(np.maximum(kept, 1) / total)
     curve[(tail > 0) & ((last == 0) | (occupied[LEVELS:] == 1))] = np.inf
     return curve
 
 
-def _group_sums(prefix_sums: Floats) -> Floats:
-    """The sum over every possible group of bins, at (width - 1) * 2,048 + start."""
-    ends = sliding_window_view(np.pad(prefix_sums[1:], (0, _WIDEST_GROUP - 1), "edge"), BINS)
-    return (ends - prefix_sums[:-1]).ravel()
-
-
 @cache
-def _groups() -> NDArray[np.intp]:
-    """For each candidate, where `_group_sums` has its 128 groups."""
+def _groups() -> tuple[NDArray[np.intp], ...]:
+    """Where each group that any candidate has starts and ends, and which 128 of them each candidate has."""
     bounds = -(-np.outer(np.arange(LEVELS, BINS + 1), np.arange(LEVELS + 1)) // LEVELS)
-    return (np.diff(bounds) - 1) * BINS + bounds[:, :-1]
+    codes = np.diff(bounds) * BINS + bounds[:, :-1]
+    is_used = np.bincount(codes.ravel()) > 0
+    widths, starts = np.divmod(np.flatnonzero(is_used), BINS)
+    return starts, starts + widths, (is_used.cumsum() - 1)[codes]
 
 
 def _thresholds(span: float) -> Floats:
@@ -95,6 +90,6 @@ def _prefix_sums(values: NDArray[np.generic]) -> Floats:
     return np.concatenate([[0.0], np.cumsum(values)])
 
 
-def _log(values: Floats) -> Floats:
+def _log(counts: Floats) -> Floats:
     """With log 0 taken as 0, since it is only ever multiplied by a count of 0."""
-    return np.log(np.where(values > 0, values, 1))
+    return np.log(np.maximum(counts, 1))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +19,6 @@ DEFAULT_P = 3.0
 _RANGE_WHEN_ALL_ZERO = 1.0
 # The scale must be a normal float32, and 127 times it must be finite.
 _RANGE_BOUNDS = (2.0**-119, 3.4e38)
-# A search holds the GIL for part of its time, so more threads would only queue.
-_SEARCH_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,7 @@ class Method:
         return histogram.peak
 
     def thresholds(self, histograms: Iterable[Histogram]) -> list[float]:
-        with ThreadPoolExecutor(_SEARCH_THREADS) as pool:
-            return list(pool.map(self.threshold, histograms))
+        return [self.threshold(histogram) for histogram in histograms]
 
 
 def scale_for(threshold: float) -> float:

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from calib import CalibError
 from calib.histogram import Histogram
 from calib.methods.entropy import divergences, folded, span_of
 from calib.methods.method import METHODS, Method, scale_for
+from calib.methods.minkowski import minkowski_threshold
+from calib.methods.moments import POWERS
 from tests.support import gaussian
 
 
@@ -50,6 +53,26 @@ def test_error_methods_find_the_threshold_of_the_raw_values(method, p, outliers)
     assert rounding_error(values, found, p) <= min(errors) * 1.01
     if outliers:
         assert found == pytest.approx(candidates[np.argmin(errors)], rel=0.005)
+
+
+SHAPES = {
+    "gaussian": lambda x: x,
+    "heavy tails": lambda x: x**7,
+    "relu": lambda x: np.maximum(x, 0),
+    "one outlier": lambda x: np.append(x, 1e6),
+    "few levels": np.rint,
+    "int8 levels": lambda x: np.rint(x * 60).clip(-127, 127),
+}
+
+
+@pytest.mark.parametrize("p", POWERS)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("size", "copies"), [(20, 1), (20_000, 1), (3000, 10**10)])
+def test_screening_by_moments_finds_the_plain_searchs_threshold(p, shape, size, copies):
+    once = Histogram.of(SHAPES[shape](gaussian(size)))
+    # The bulk is repeated, and the extremes are not.
+    histogram = replace(once, counts=np.where(once.edges() < once.peak / 2, copies, 1) * once.counts)
+    assert minkowski_threshold(histogram, p) == minkowski_threshold(histogram, p, screen=False)
 
 
 @pytest.mark.parametrize("percentile", [50, 99, 99.99, 100])
