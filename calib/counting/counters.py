@@ -1,4 +1,4 @@
-"""One thread's running count of one tensor."""
+"""The running count of one tensor's values."""
 
 import mmap
 import sys
@@ -9,59 +9,90 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.counting import kernels
-from calib.histogram import DROPPED_BITS, KEYS, NEGATIVE, Counts, Histogram, keys_of
+from calib.counting.kernel import CARRY, LANES, MAGNITUDE, NO_EXTREMES, SLOTS, kernel
+from calib.histogram import DROPPED_BITS, KEYS, NEGATIVE, ROUND_UP, Counts, Histogram, Keys
+
+_LAYOUT = np.dtype(
+    [("counters", np.uint16, SLOTS), ("extremes", np.uint32, (3, LANES)), ("carries", np.uint32, SLOTS)]
+)
+# Fewer values than this are counted in less time than it takes to hand the GIL over and get it back.
+_WORTH_RELEASING_GIL = 2**14
 
 
 class Counters:
-    """Exact up to 2^48 values in a bin."""
+    """Exact up to 2^48 values in a bin. For one thread at a time."""
 
     def __init__(self) -> None:
-        self._counters = _untouched_zeros(np.dtype(np.uint16))
-        self._carries = _untouched_zeros(np.dtype(np.uint32))
-        self._summary = np.array(kernels.FRESH_SUMMARY, np.int64)
-        self._scratch = np.empty(kernels.BLOCK, np.uint32)
+        self._kernel = kernel()
+        memory = _untouched_zeros(_LAYOUT)
+        self._counters, self._carries = memory["counters"][0], memory["carries"][0]
+        self._extremes = memory["extremes"][0]
+        self._extremes.T[:] = NO_EXTREMES
+        self._addresses = [each.ctypes.data for each in (self._counters, self._carries, self._extremes)]
+        self._finite = 0
+        self._non_finite = [0, 0, 0]
 
     def add(self, values: NDArray[Any]) -> None:
-        if values.dtype != np.float32:
+        """Counts an array of any shape, as float32."""
+        if values.dtype != np.float32 or not values.flags.aligned:
             with np.errstate(over="ignore"):
                 values = values.astype(np.float32)
-        bits = values.ravel().view(np.int32)
-        bits.flags.writeable = False  # Numba would otherwise compile one kernel for each kind of array.
-        kernels.count_bits(bits, self._counters, self._carries, self._summary, self._scratch)
+        values = values.ravel("K")
+        count = self._kernel.holding_gil if values.size < _WORTH_RELEASING_GIL else self._kernel.releasing_gil
+        done = count(values.ctypes.data, values.size, *self._addresses)
+        self._finite += done
+        if done < values.size:
+            rest = values[done:]
+            for kind, found in enumerate((np.isnan(rest), rest == inf, rest == -inf)):
+                self._non_finite[kind] += int(np.count_nonzero(found))
+            self.add(rest[np.isfinite(rest)])
 
     def histogram(self) -> Histogram:
-        lowest, highest, smallest, *non_finite = self._summary.tolist()
-        minimum, maximum = (_unordered(lowest), _unordered(highest)) if lowest <= highest else (inf, -inf)
-        # Only the keys between the smallest and the largest magnitude can be occupied.
-        first = max(1, smallest >> DROPPED_BITS)
-        positive = range(first, int(keys_of(max(maximum, 0))) + 1)
-        negative = range(NEGATIVE + first, int(keys_of(min(minimum, 0))) + 1)
-        zeros = self._counts(range(KEYS, kernels.SLOTS)).sum(keepdims=True)
-        counts = np.concatenate([zeros, self._counts(positive), self._counts(negative)])
-        keys = np.r_[0, positive.start : positive.stop, negative.start : negative.stop].astype(np.int32)
-        occupied = np.flatnonzero(counts > 0)
-        return Histogram(keys[occupied], counts[occupied], minimum, maximum, *non_finite)
+        """Of all that has been added."""
+        signed, unsigned = int(self._extremes[0].view(np.int32).max()), int(self._extremes[1].max())
+        smallest = int(self._extremes[2].min()) + 1
+        # Only the keys between the smallest magnitude and each sign's largest can be occupied.
+        first = smallest >> DROPPED_BITS
+        spans = (
+            slice(KEYS, SLOTS),
+            slice(first, (max(signed, 0) + ROUND_UP >> DROPPED_BITS) + 1),
+            slice(NEGATIVE + first, (unsigned + ROUND_UP >> DROPPED_BITS) + 1),
+        )
+        keys, counts = self._occupied(spans, with_carries=False)
+        if counts.sum() < self._finite:  # Reading the carries maps their pages, and small tensors have none.
+            keys, counts = self._occupied(spans, with_carries=True)
+        if zero_lanes := np.count_nonzero(keys[:LANES] >= KEYS):
+            keys[zero_lanes - 1], counts[zero_lanes - 1] = 0, counts[:zero_lanes].sum()
+            keys, counts = keys[zero_lanes - 1 :], counts[zero_lanes - 1 :]
 
-    def _counts(self, slots: range) -> Counts:
-        span = slice(slots.start, slots.stop)
-        return self._carries[span].astype(np.int64) * kernels.CARRY + self._counters[span]
+        minimum, maximum = inf, -inf
+        if self._finite:
+            nearest_zero = 0.0 if zero_lanes else _as_float(smallest)
+            minimum = _as_float(unsigned) if unsigned > MAGNITUDE else nearest_zero
+            maximum = _as_float(signed) if signed >= 0 else -nearest_zero
+        return Histogram(keys, counts, minimum, maximum, *self._non_finite)
+
+    def _occupied(self, spans: tuple[slice, ...], *, with_carries: bool) -> tuple[Keys, Counts]:
+        keys, counts = [], []
+        for span in spans:
+            totals: NDArray[Any] = self._counters[span]
+            if with_carries:
+                totals = self._carries[span].astype(np.int64) * CARRY + totals
+            places = (totals != 0).nonzero()[0]
+            keys.append(places + span.start)
+            counts.append(totals.take(places))
+        return np.concatenate(keys, dtype=np.int32), np.concatenate(counts, dtype=np.int64)
 
 
-def warm_up() -> None:
-    """Load the kernel from Numba's cache, or compile it."""
-    Counters().add(np.zeros(1, np.float32))
-
-
-def _unordered(rank: int) -> float:
-    return float(np.int32(rank ^ (rank >> 31 & 0x7FFFFFFF)).view(np.float32))
+def _as_float(bits: int) -> float:
+    return float(np.uint32(bits).view(np.float32))
 
 
 def _untouched_zeros(dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Zeros that take memory only where they are written. A tensor uses about a tenth of its keys."""
+    """One element of zeros, which take memory only where they are written. A tensor uses a tenth of its keys."""
     if sys.platform != "linux":
-        return np.zeros(kernels.SLOTS, dtype)
-    pages = mmap.mmap(-1, kernels.SLOTS * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # A kernel without huge pages refuses the advice.
+        return np.zeros(1, dtype)
+    pages = mmap.mmap(-1, dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A Linux without huge pages refuses the advice.
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, dtype)

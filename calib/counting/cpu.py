@@ -5,9 +5,7 @@ A sample always runs alone and on one thread, so no batch size or thread count c
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
 from threading import Lock
 from typing import Any
 
@@ -15,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib._util.progress import Advance
+from calib.counting.counters import Counters
 from calib.counting.job import Job, Pass, Tally, groups, passes
+from calib.counting.kernel import kernel
 from calib.counting.threads import share_out
 from calib.counting.watcher import Watcher
 from calib.model.inputs import Feeds
@@ -31,11 +31,8 @@ class CpuCounter:
         self._job, self._threads = job, threads
         self._inputs = {spec.name for spec in job.model.inputs}
         self._room = Budget(job.memory).total // (2 * threads)
-        # Numba is slow to start, so it loads only now, and while ONNX Runtime optimises the graph.
-        with ThreadPoolExecutor(1) as pool:
-            loading = pool.submit(lambda: import_module("calib.counting.counters").warm_up())
-            self._watcher = Watcher(job.model, job.tensors, threads, Budget(job.memory).total)
-            loading.result()
+        self._watcher = Watcher(job.model, job.tensors, threads, Budget(job.memory).total)
+        kernel()  # Compiled once here, and not by each thread.
 
     def close(self) -> None:
         """Its threads end with each count."""
@@ -43,36 +40,39 @@ class CpuCounter:
     def count(
         self, samples: Iterable[Sample], advance: Advance, anchors: Mapping[str, float] | None = None
     ) -> Tally:
-        from calib.counting.counters import Counters
-
-        # One for each number of copies that a sample was run in. The threads share them, because a
-        # histogram takes several times the memory of its counters.
-        tallies: dict[int, Tally] = defaultdict(Tally)
+        # By a pass's copies, its half and the tensor. A thread borrows counters for one array at a time, so a
+        # second set is made only where two threads meet, and memory hardly grows with their number.
+        idle: dict[tuple[int, int, str], list[Counters]] = {}
         whole, tallying = Tally(), Lock()
         skip = self._job.skipping_to(whole.skipped)
 
+        def count_pass(half: int, batch: Batch) -> None:
+            each = Pass(batch, half)
+            copies = each.copies
+            for name, array in self._float_tensors(each.feeds, anchors):
+                pool = idle.setdefault((copies, half, name), [])
+                try:
+                    counters = pool.pop()
+                except IndexError:
+                    counters = Counters()
+                counters.add(array)
+                pool.append(counters)
+                del array
+            with tallying:
+                whole.samples += each.samples
+
         def work(own_groups: Iterator[list[Sample]]) -> None:
-            counters: dict[tuple[int, int, str], Counters] = defaultdict(Counters)
-
-            def count_pass(half: int, batch: Batch) -> None:
-                each = Pass(batch, half)
-                for name, array in self._float_tensors(each.feeds, anchors):
-                    counters[each.copies, half, name].add(array)
-                    del array
-                with tallying:
-                    whole.samples += each.samples
-
             for group in own_groups:
                 for each in passes(group, self._job, whole.skipped):
                     attempted(partial(count_pass, each.half), each.batch, skip)
                 advance(len(group))
-            while counters:
-                (copies, half, name), counted = counters.popitem()
-                histogram = counted.histogram()
-                with tallying:
-                    tallies[copies].add(half, name, histogram)
 
         share_out(groups(samples, self._job.model), work, self._threads)
+        tallies: dict[int, Tally] = defaultdict(Tally)
+        while idle:
+            (copies, half, name), pool = idle.popitem()
+            for counters in pool:
+                tallies[copies].add(half, name, counters.histogram())
         for copies, tally in tallies.items():
             whole.absorb(tally.divided(copies))
         return whole

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.counting.kernels import compiled as compiled
+from calib._util.jit import compiled
 from calib.metrics.boxes import Boxes, overlaps
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)

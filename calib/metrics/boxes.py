@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calib.counting.kernels import compiled as compiled
+from calib._util.jit import compiled
 
 _MOST_CANDIDATES = 30_000
 

@@ -1,4 +1,4 @@
-"""The Numba kernel against plain NumPy."""
+"""The compiled kernel against plain NumPy."""
 
 import numpy as np
 import pytest
