@@ -59,6 +59,7 @@ class Conclusion:
         """Judges the files that `tune` has written, on its held-out samples, by its scoring `choices`."""
         from calib.metrics.rules import Rules, labelled
         from calib.runtime.choice import choose_device
+        from calib.runtime.workload import Workload
         from calib.workflows.sensitivity import sensitivity
         from calib.workflows.side_by_side import side_by_side
 
@@ -67,7 +68,8 @@ class Conclusion:
         written = [(str(path), each) for path, each in made if path]
         rules = Rules(**{key: value for key, value in choices.items() if key != "labels"})
         stream, rules = labelled(self._model, self._stream, choices["labels"], rules)
-        device = choose_device(**where.arguments())
+        workload = Workload(self._model, stream, 1 + len(written), len(tuning._held_out))
+        device = choose_device(**where.arguments(), workload=workload)
         outcomes = side_by_side(self._model, written, stream, rules, device, samples=tuning._held_out)
         main, table = outcomes[0].figures, outcomes[-1].figures
         missed = self._gates.missed(main)

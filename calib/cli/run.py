@@ -58,6 +58,7 @@ def command(
     from calib.methods.method import Method
     from calib.model.load import load_model
     from calib.runtime.choice import choose_device
+    from calib.runtime.workload import Workload
     from calib.table.table import Table
     from calib.trt.parser_lines import completed
 
@@ -100,7 +101,7 @@ def command(
     matching(choice.exclude or (), loaded.operators)
 
     if choice.is_auto:
-        from calib.workflows.measured_table import Sampling, measure_on
+        from calib.workflows.measured_table import SAMPLES, Sampling, measure_on
 
         stream = sampling = Sampling(stream)
     statistics = calib.collect(
@@ -117,7 +118,9 @@ def command(
         statistics.write(stats)
     table, measured = plain.table(statistics), None
     if choice.is_auto:
-        measured = measure_on(loaded, sampling, statistics, list(table), choose_device(**where.arguments()))
+        workload = Workload(loaded, stream.for_inputs(loaded.inputs), passes=12, samples=SAMPLES)
+        device = choose_device(**where.arguments(), workload=workload)
+        measured = measure_on(loaded, sampling, statistics, list(table), device)
         table, method = Table(measured.scales, table.header), Method(measured.method)
     if stripped:
         table = stripped.table(table)

@@ -7,17 +7,27 @@ from calib.errors import CalibError, notify
 from calib.runtime.device import Device
 from calib.runtime.memory import Budget
 from calib.runtime.resources import usable_cores
+from calib.runtime.workload import Workload
 
 DEVICES = ("auto", "cpu", "cuda")
 
 
-def choose_device(device: str = "auto", threads: int | None = None, memory: int | None = None) -> Device:
+def choose_device(
+    device: str = "auto",
+    threads: int | None = None,
+    memory: int | None = None,
+    workload: Workload | None = None,
+) -> Device:
+    """With `auto`, the GPU if it works and would finish `workload` sooner than the CPU."""
     if device not in DEVICES:
         raise CalibError(f"There is no device '{device}'. Choose one of: {', '.join(DEVICES)}.")
     if threads is not None and threads < 1:
         raise CalibError(f"threads is {threads}. Give 1 or more, or leave it out to use every core.")
     threads, budget = threads or usable_cores(), Budget(memory)
     if device == "cpu":
+        return Device(threads, budget)
+    if device == "auto" and workload and _has_driver() and not workload.is_faster_on_gpu(threads):
+        notify("Using the CPU, which should finish a job this small sooner than the GPU.", expected=True)
         return Device(threads, budget)
     try:
         return _open_cuda(threads, budget)

@@ -16,6 +16,7 @@ from calib.model.load import ModelLike, load_model
 from calib.model.model import Model
 from calib.model.plugins import Plugins
 from calib.runtime.choice import choose_device
+from calib.runtime.workload import Workload
 from calib.stream.batch_stream import BatchStream
 from calib.stream.model_and_data import model_and_stream
 from calib.stream.sources import Data
@@ -116,16 +117,15 @@ def evaluate(
     rules = Rules(task=task, confidence=confidence, metric=metric, decode=decode, p=p)
     loaded, stream = model_and_stream(model, data, plugins)
     stream, rules = labelled(loaded, stream.validation(), labels, rules)
-    chosen = choose_device(device, threads, memory)
+    named = _named(quantized)
+    chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes=1 + len(named)))
     other = None if float_model is None else load_model(float_model, plugins)
     if other and _ends(other) != _ends(loaded):
         raise CalibError(
             f"{other.name}: its inputs or outputs differ from those of {loaded.name}. "
             "Give the model that `run --float-model` made from a Q/DQ model of that one."
         )
-    outcomes = side_by_side(
-        loaded, _named(quantized), stream, rules, chosen, simulate=simulate, first_is_for=other
-    )
+    outcomes = side_by_side(loaded, named, stream, rules, chosen, simulate=simulate, first_is_for=other)
     for each in outcomes:
         if floats := list(each.float_layers):
             notify(

@@ -11,6 +11,7 @@ from calib._util.text import counted, notebook_html
 from calib.algorithms.probe import Prober
 from calib.algorithms.validation import Validation
 from calib.errors import CalibError
+from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.layers import Layer
 from calib.graph.queries import name_of, operand
 from calib.metrics.layouts.decoded import Decode
@@ -24,6 +25,7 @@ from calib.plan.plan import node_of
 from calib.runtime.choice import choose_device
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
+from calib.runtime.workload import Workload
 from calib.stream.batch_stream import BatchStream
 from calib.stream.batching import Batch
 from calib.stream.model_and_data import model_and_stream
@@ -90,7 +92,9 @@ def sensitivity(
         raise CalibError(f"samples is {samples}. Give 1 or more.")
     (loaded, stream), table = model_and_stream(model, data, plugins), as_table(table)
     stream, rules = labelled(loaded, stream, None, Rules(task=task, decode=decode))
-    chosen = choose_device(device, threads, memory)
+    # Each layer has two probes, and a probe runs half of the model on average.
+    passes = sum(has_trait(node, Trait.LAYER) for node in loaded.ir.graph)
+    chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes, samples))
     drawn = islice(stream.samples() if stream.count is None else shuffled(list(stream.samples())), samples)
     batches = Dataset(chosen, loaded, stream, drawn, chosen.memory.samples)
     prepared = prepare(Reference(loaded, [batches[0].feeds]))

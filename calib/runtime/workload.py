@@ -1,0 +1,57 @@
+"""Estimates a job's size, from which `--device auto` tells whether the GPU would finish it sooner."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from calib.errors import CalibError
+from calib.graph.operators import Trait, has_trait, weight_axis
+from calib.graph.queries import name_of, operand
+from calib.graph.shapes import tensor_sizes
+from calib.model.model import Model
+from calib.stream.batch_stream import BatchStream
+from calib.stream.batching import batched
+
+# Measured on a Xeon beside an H100. They are constants, so that a command always picks the same device.
+_CPU_SECONDS_PER_MAC = 2.5e-11
+_CPU_SECONDS_PER_VALUE = 1e-9
+_GPU_SECONDS_PER_PASS = 5e-4
+_GPU_START_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """So many forward `passes` of `model` for each of `samples` from `stream`, or for each that it has."""
+
+    model: Model
+    stream: BatchStream
+    passes: int = 1
+    samples: int | None = None
+
+    def is_faster_on_gpu(self, threads: int) -> bool:
+        """A job of unknown size, such as a pipe, is taken to be large."""
+        if self.stream.count is None or (seconds := self._seconds_per_pass()) is None:
+            return True
+        passes = self.passes * min(self.samples or self.stream.count, self.stream.count)
+        return passes * seconds / threads > _GPU_START_SECONDS + passes * _GPU_SECONDS_PER_PASS
+
+    def _seconds_per_pass(self) -> float | None:
+        """On one core, for one sample of the first one's size."""
+        try:
+            (batch,) = batched(
+                [self.stream.feeder.decode(next(self.stream.samples()))], self.model.batch or 1
+            )
+        except (CalibError, StopIteration):  # The job itself reports that.
+            return None
+        sizes = tensor_sizes(self.model.ir, {name: array.shape for name, array in batch.feeds.items()})
+        layers = [node for node in self.model.ir.graph if has_trait(node, Trait.LAYER)]
+        macs = sum(sizes[name_of(node.outputs[0])] * _macs_per_output(node) for node in layers)
+        return (macs * _CPU_SECONDS_PER_MAC + sum(sizes.values()) * _CPU_SECONDS_PER_VALUE) / batch.size
+
+
+def _macs_per_output(layer: ir.Node) -> int:
+    """A product of two activations is left out, as it is seldom much of the work."""
+    if (weights := operand(layer, 1).const_value) is None or not weights.size:
+        return 0
+    shape = weights.shape.numpy()
+    return weights.size // shape[weight_axis(layer, 1, len(shape))]
