@@ -1,6 +1,7 @@
 """Helpers that tests in several folders share."""
 
 import os
+from importlib import import_module
 
 import numpy as np
 import onnx
@@ -9,9 +10,19 @@ import pytest
 
 def missing(reason):
     """Skip for want of something that CI installs; in CI, fail."""
+    __tracebackhide__ = True
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def require(module, package=None):
+    """Import an optional module, which pip installs as `package`, or treat it as `missing`."""
+    __tracebackhide__ = True
+    try:
+        return import_module(module)
+    except ImportError:
+        missing(f"{module} is absent; run: pip install {package or module.partition('.')[0]}")
 
 
 def save_model(path, text, *, opset=17, domains=(), **weights):

@@ -3,12 +3,12 @@ import re
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from jupyter_client.manager import AsyncKernelManager
-from nbclient import NotebookClient
 
 import calib
+from tests.support import require
+
+nbclient, nbformat, jupyter_client = map(require, ("nbclient", "nbformat", "jupyter_client"))
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -28,7 +28,7 @@ def test_a_notebook_runs_and_shows_what_it_promises(path, tmp_path, request):
         {"CALIB_MODELS": str(request.getfixturevalue("minilm").parent)} if "transformer" in path.name else {}
     )
     notebook = nbformat.read(path, as_version=4)
-    kernel = AsyncKernelManager(kernel_name="python3")
+    kernel = jupyter_client.AsyncKernelManager(kernel_name="python3")
     # A user's own "python3" kernel may belong to another environment.
     kernel.kernel_spec.argv[0] = sys.executable
     environment = (
@@ -39,7 +39,7 @@ def test_a_notebook_runs_and_shows_what_it_promises(path, tmp_path, request):
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         }
     )
-    NotebookClient(notebook, km=kernel, timeout=600).execute(
+    nbclient.NotebookClient(notebook, km=kernel, timeout=600).execute(
         cwd=str(tmp_path), env=environment, cleanup_kc=True
     )
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -1,8 +1,8 @@
 """pycocotools as the judge of calib's mAP."""
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+
+from tests.support import require
 
 
 def entries(image, corners, classes, **columns):
@@ -34,10 +34,10 @@ def document(images, annotations, categories):
 
 
 def judged(labels, detections):
-    coco = COCO()
+    coco = require("pycocotools.coco").COCO()
     coco.dataset = labels
     coco.createIndex()
-    result = COCOeval(coco, coco.loadRes(detections), "bbox")
+    result = require("pycocotools.cocoeval").COCOeval(coco, coco.loadRes(detections), "bbox")
     result.evaluate()
     result.accumulate()
     result.summarize()

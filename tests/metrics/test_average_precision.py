@@ -1,4 +1,3 @@
-import cv2
 import numpy as np
 import pytest
 
@@ -7,6 +6,7 @@ from calib.metrics.box_labels import read_labels
 from calib.metrics.boxes import Boxes, candidates, from_centres, suppress
 from calib.metrics.intervals import bootstrap_interval
 from tests.metrics import coco
+from tests.support import require
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,7 @@ def test_the_bootstrap_gives_a_mean_its_textbook_interval():
 
 
 def test_nms_keeps_what_opencvs_does():
+    cv2 = require("cv2", "opencv-python-headless")
     random = np.random.default_rng(0)
     corners = from_centres(random.uniform(40, 100, (400, 4)))
     found = candidates(corners, random.random((400, 3)).astype("f"), 0.2)

@@ -1,6 +1,5 @@
 """Real detectors, decoded here as their makers do it and scored by pycocotools."""
 
-import cv2
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -9,6 +8,7 @@ from PIL import Image
 import calib
 from calib.model.load import load_model
 from tests.metrics import coco
+from tests.support import require
 
 YOLOX = calib.Preprocess(divide=1, bgr=True, resize="letterbox-corner", fill=114)
 YOLOX_FLAGS = ("--divide", 1, "--bgr", "--resize", "letterbox-corner")
@@ -31,6 +31,7 @@ def corners_of(centres):
 
 
 def detections(name, image, output, side, size):
+    cv2 = require("cv2", "opencv-python-headless")
     boxes, scores = by_hand(name, output)
     rows, classes = np.nonzero(scores > 0.001)
     corners, scores = corners_of(boxes[rows]).astype(float), scores[rows, classes]
