@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE})
@@ -35,6 +36,15 @@ def constant(value: ir.Value | None) -> np.ndarray:
     assert value is not None
     assert value.const_value is not None
     return value.const_value.numpy()
+
+
+def inlined(weight: ir.TensorProtocol, name: str) -> onnx.TensorProto:
+    """A weight with its values inside it, even if they lie in another file."""
+    if isinstance(weight, ir.ExternalTensor):
+        weight = ir.tensor(weight.numpy(), weight.dtype)
+    proto = ir.serde.serialize_tensor(weight)
+    proto.name = name
+    return proto
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

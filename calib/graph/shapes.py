@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from calib.graph.queries import dimensions, name_of, reads, writes
+from calib.graph.queries import dimensions, inlined, name_of, reads, writes
 
 # Shape inference reads small constants, such as a Reshape's target, but never weights.
 _READABLE_SIZE = 1024
@@ -47,7 +47,7 @@ def _inferred(model: ir.Model, input_shapes: Mapping[str, Sequence[int]]) -> dic
         if (weight := value.const_value) is None:
             continue
         if weight.size <= _READABLE_SIZE:
-            graph.initializer.append(onnx.numpy_helper.from_array(weight.numpy(), name))
+            graph.initializer.append(inlined(weight, name))
         else:
             graph.input.append(onnx.helper.make_tensor_value_info(name, weight.dtype, weight.shape.numpy()))
     for node in model.graph:

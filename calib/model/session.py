@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from calib.errors import CalibError
 from calib.graph.operators import operator
-from calib.graph.queries import name_of, reads, writes
+from calib.graph.queries import inlined, name_of, optional, reads, writes
 
 # Weights above this size are handed over as arrays: that saves copies, and lifts protobuf's 2 GB limit.
 # Smaller ones stay in the graph, where shape inference reads them.
@@ -74,21 +74,15 @@ def open_session(
             stub.data_location = onnx.TensorProto.EXTERNAL
             stub.external_data.add(key="location", value="memory")
         else:
-            inline = (
-                ir.tensor(weight.numpy(), weight.dtype) if isinstance(weight, ir.ExternalTensor) else weight
-            )
-            graph.initializer.append(ir.serde.serialize_tensor(inline))
-            graph.initializer[-1].name = name
+            graph.initializer.append(inlined(weight, name))
     if handed_over:
         options.add_external_initializers(list(handed_over), list(handed_over.values()))
-    # These two mistake an FP8 QuantizeLinear for an unsigned one.
-    unsound = ["ReluQuantRewrite", "ClipQuantRewrite"]
     session = ort.InferenceSession(
         proto.SerializeToString(),
         options,
         providers=["CPUExecutionProvider"],
         enable_fallback=0,
-        disabled_optimizers=unsound,
+        disabled_optimizers=_unsound_optimizers(nodes),
     )
     # Some versions of the runtime borrow the arrays instead of copying them.
     session.borrowed_weights = handed_over
@@ -113,6 +107,15 @@ def save_optimised_to(options: ort.SessionOptions, path: Path) -> None:
     options.optimized_model_filepath = str(path)
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     options.add_session_config_entry("session.disable_prepacking", "1")
+
+
+def _unsound_optimizers(nodes: Sequence[ir.Node]) -> list[str]:
+    # The first two mistake an FP8 QuantizeLinear for an unsigned one. In 1.21 the third repeats node names.
+    unsound = ["ReluQuantRewrite", "ClipQuantRewrite", "GatherSliceToSplitFusion"]
+    if any(operator(node) == "DequantizeLinear" and optional(node, 2) is None for node in nodes):
+        # In 1.21 these take a missing zero point to mean UINT8.
+        unsound += ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+    return unsound
 
 
 def _serialized(node: ir.Node) -> Iterator[onnx.NodeProto]:
