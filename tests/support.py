@@ -5,7 +5,11 @@ from importlib import import_module
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import onnxruntime as ort
 import pytest
+
+ORT_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def missing(reason):
@@ -30,7 +34,7 @@ def save_model(path, text, *, opset=17, domains=(), **weights):
     imports = ", ".join([f'"": {opset}', *(f'"{domain}": 1' for domain in domains)])
     model = onnx.parser.parse_model(f"<ir_version: 8, opset_import: [{imports}]> {text}")
     model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
+        ir.to_proto(ir.tensor(np.asarray(array), name=name)) for name, array in weights.items()
     )
     onnx.save(model, path)
     return path

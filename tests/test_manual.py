@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from calib.cli.app import COMMANDS
+from tests.support import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,6 +49,7 @@ def test_the_detector_guide_runs(cli, checkout, data):
 
 
 def test_the_transformer_guide_runs(cli, checkout, data, minilm):
+    require("tokenizers")
     Path("encoder.onnx").symlink_to(minilm)
     Path("tokenizer.json").symlink_to(minilm.with_suffix(".tokenizer.json"))
     sentences = [

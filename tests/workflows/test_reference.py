@@ -37,7 +37,7 @@ def test_a_fold_that_would_change_the_function_is_undone(tmp_path, caplog):
         a = Conv (x, w)  y = BatchNormalization (a, gain, zero, zero, one) }"""
     ones = np.ones(4, np.float16)
     w = (weights(4, 4, 1, 1) * 1000).astype(np.float16)
-    path = save_model(tmp_path / "m.onnx", text, w=w, gain=ones * 1000, zero=ones * 0, one=ones)
+    path = save_model(tmp_path / "m.onnx", text, w=w, gain=ones * 1e3, zero=ones * 0, one=ones)
     exported = calib.export(path, minmax(path, X / 1000))
     assert "BatchNormalization is not folded" in caplog.text
     assert "BatchNormalization" in {node.op_type for node in exported.to_proto().graph.node}

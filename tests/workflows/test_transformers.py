@@ -4,7 +4,7 @@ import pytest
 
 import calib
 from tests.graphs import encoder, minmax, padded, quantizers, run, sqnr, weights
-from tests.support import gaussian, save_model
+from tests.support import ORT_VERSION, gaussian, save_model
 
 LINEAR = ("q", "k", "v", "out", "up", "down")
 DATA, UNSEEN = padded(100), padded(40, seed=1)
@@ -68,6 +68,7 @@ def test_a_block_is_quantized_whole_or_not_at_all(model):
     assert list(calib.export(model, minmax(model, DATA), exclude="mix").float_layers) == ["scores", "mix"]
 
 
+@pytest.mark.skipif(ORT_VERSION < (1, 23), reason="Attention needs ONNX Runtime 1.23")
 def test_opset_23s_attention_is_listed_and_its_neighbours_are_quantized(tmp_path):
     text = """m (float[1,6,32] x) => (float[1,6,32] y) { [first] q = MatMul (x, w)
         [block] a = Attention <q_num_heads = 2, kv_num_heads = 2> (q, q, q)  [last] y = MatMul (a, w) }"""

@@ -9,7 +9,7 @@ import pytest
 
 import calib
 from tests.graphs import minmax, run, sqnr, weights
-from tests.support import gaussian, save_model
+from tests.support import ORT_VERSION, gaussian, save_model
 from tests.workflows.composed import composed
 
 pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
@@ -25,6 +25,9 @@ def outputs(model, samples):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CALIB_SEEDS", 30))))
 def test_a_composed_model(seed):
     model, blocks = composed(seed)
+    opset = model.opset_import[0].version
+    if opset >= 23 and ORT_VERSION < (1, 23):
+        pytest.skip("opset 23 needs ONNX Runtime 1.23")
     fp16, precision = bool(seed % 2), "fp8" if seed % 5 == 4 else "int8"
     judged = set()
     options = {"task": "none", "device": "cpu", "threads": 1}
@@ -50,15 +53,20 @@ def test_a_composed_model(seed):
     for written, said_db in said.items():
         proto = written.to_proto()
         onnx.checker.check_model(proto, full_check=True)
-        (optimised,) = ort.InferenceSession(proto.SerializeToString()).run(None, {"x": held_out[:1]})
-        assert optimised.shape == expected[:1].shape
+        # Older runtimes break FP8, and INT8 from opset 21 on, as they optimise it.
+        if ORT_VERSION >= (1, 30) or (precision == "int8" and opset < 21):
+            (optimised,) = ort.InferenceSession(proto.SerializeToString()).run(None, {"x": held_out[:1]})
+            assert optimised.shape == expected[:1].shape
         found = outputs(proto, held_out)
         assert found.shape == expected.shape
         assert np.isfinite(found).all()
-        # ONNX Runtime emulates float16, and where it rounds depends on its optimisations.
-        slack = 0.01 if fp16 == (written is tuned.model) else 0
-        assert error(sqnr(expected, found)) == pytest.approx(error(said_db), rel=0.1, abs=slack), blocks
         assert said_db > 5, blocks
+        is_float16 = fp16 == (written is tuned.model)
+        if is_float16 and ORT_VERSION < (1, 30):
+            continue  # Its own float16 QuantizeLinear truncates, which calib works around.
+        # ONNX Runtime emulates float16, and where it rounds depends on its optimisations.
+        slack = 0.01 if is_float16 else 0
+        assert error(sqnr(expected, found)) == pytest.approx(error(said_db), rel=0.1, abs=slack), blocks
 
 
 @pytest.mark.parametrize("clamp", ["Relu (a)", "Clip (a, low, high)"])
