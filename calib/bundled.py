@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def bundled(folder: str) -> Path:
-    """Where `folder`, named from the checkout's root, lies in this installation."""
+    """The installed location of `folder`, which is given relative to the checkout's root."""
     package = Path(__file__).resolve().parent
     in_wheel = package / "_bundled" / folder
     return in_wheel if in_wheel.is_dir() else package.parent / folder
@@ -13,7 +13,7 @@ def bundled(folder: str) -> Path:
 
 @dataclass(frozen=True)
 class Demo:
-    """A small Fashion-MNIST classifier, images to calibrate it on, and labelled ones to judge it on."""
+    """A small Fashion-MNIST classifier, with calibration images and labelled held-out images."""
 
     model: Path
     images: Path
@@ -23,11 +23,12 @@ class Demo:
 
 
 def demo() -> Demo:
-    """The paths of the built-in demo."""
+    """Returns the paths of the built-in demo: `model`, `images`, `heldout` and `heldout_labels`.
+
+    Example:
+        statistics = calib.collect(calib.demo().model, calib.BatchStream(calib.demo().images, preprocess="unit"))
+    """
     folder = bundled("datasets/demo")
-    return Demo(
-        model=folder / "fashion.onnx",
-        images=folder / "calibration.pgm",
-        heldout=folder / "heldout.pgm",
-        heldout_labels=folder / "heldout-labels.txt",
-    )
+    files = ("fashion.onnx", "calibration.pgm", "heldout.pgm", "heldout-labels.txt")
+    model, images, heldout, labels = (folder / name for name in files)
+    return Demo(model, images, heldout, labels)

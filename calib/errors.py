@@ -1,4 +1,4 @@
-"""The three ways in which the library speaks up: an error, a warning and a notice."""
+"""Errors, warnings and notices."""
 
 import logging
 import sys
@@ -9,11 +9,11 @@ from types import FrameType
 
 
 class CalibError(Exception):
-    """Trouble that the user can mend. The message names the file, the cause and the remedy."""
+    """An error that the user can fix. Its message names the file, the cause and the remedy."""
 
 
 class CalibWarning(UserWarning):
-    """The work went on, but its result deserves a look."""
+    """The work continued, but its result should be checked."""
 
 
 def warn(message: str) -> None:
@@ -26,7 +26,7 @@ def warn(message: str) -> None:
 
 
 def notify(message: str, *, expected: bool = False) -> None:
-    """Say, on the `calib` logger, what was decided for the user. Only commands show what is `expected`."""
+    """Log a decision made for the user. One that is `expected` is shown only on the command line."""
     logging.getLogger("calib").log(logging.INFO if expected else logging.WARNING, "%s", message)
 
 

@@ -10,7 +10,7 @@ import calib
 
 Array = NDArray[np.floating]
 
-# The finest map has three priors a cell, of which the first has this size whatever the fields say.
+# The finest map has three priors per cell, of which the first has this size whatever the fields say.
 FIRST_PRIOR_SIZE = 0.1
 
 
@@ -31,7 +31,7 @@ def grid_anchor_rect(
     maxSize: float = 0.95,
     **_: object,
 ) -> tuple[Array, ...]:
-    """One [batch, 2, priors * 4, 1] output a map: the corners, then the variances.
+    """One [batch, 2, priors * 4, 1] output per map: the corners, then the variances.
 
     `featureMapShapes` has a height and a width for each map. Inputs give only the batch size.
     """

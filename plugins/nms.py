@@ -83,7 +83,7 @@ def batched_nms(
     dtype = scores.dtype
     scores = scores.reshape(len(scores), -1, numClasses).astype(np.float32)
     boxes = boxes.reshape(*scores.shape[:2], 1 if shareLocation else numClasses, 4).astype(np.float32)
-    # Boxes in pixels include their last row and column; their overlaps do only in Caffe's reckoning.
+    # Boxes in pixels include their last row and column; their overlaps do so only with caffeSemantics.
     box_edge = 0 if isNormalized else 1
     overlap_edge = box_edge if caffeSemantics else 0
 

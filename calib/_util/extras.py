@@ -7,7 +7,7 @@ from calib.errors import CalibError
 
 
 def require(module: str, *, extra: str, purpose: str) -> Any:
-    """Import `module`, or say which extra brings it."""
+    """Import `module`, or raise an error that names the extra to install."""
     try:
         return import_module(module)
     except (ImportError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing files without ever harming the old one."""
+"""Reading files with clear errors and size limits, and writing them atomically."""
 
 import json
 import os
@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def reading(path: PathLike, name: PathLike | None = None) -> Iterator[BufferedReader]:
-    """Open `path`, turning the operating system's refusals into a `CalibError` that calls it `name`."""
+    """Open `path`, and turn an `OSError` into a `CalibError` that refers to it as `name`."""
     name = name or path
     try:
         with open(path, "rb") as file:  # noqa: PTH123 - Path would double the cost of listing a folder.
@@ -27,10 +27,10 @@ def reading(path: PathLike, name: PathLike | None = None) -> Iterator[BufferedRe
     except FileNotFoundError:
         raise CalibError(f"{name}: no such file. Check the path.") from None
     except IsADirectoryError:
-        raise CalibError(f"{name}: is a folder. Name a file in it.") from None
+        raise CalibError(f"{name} is a folder. Name a file in it.") from None
     except OSError as error:
         cause = error.strerror or error
-        raise CalibError(f"{name}: cannot be read ({cause}). Check the path and its permissions.") from error
+        raise CalibError(f"{name} cannot be read ({cause}). Check the path and its permissions.") from error
 
 
 def read_bytes(path: PathLike, limit: int = limits.TEXT_BYTES) -> bytes:
@@ -50,14 +50,14 @@ def decode_text(data: bytes) -> str:
 
 
 def text_lines(text: str, source: PathLike) -> Iterator[tuple[int, str]]:
-    """The numbered lines that hold anything, less their endings and trailing blanks."""
+    """The non-blank lines with their numbers, without trailing white space."""
     for number, line in enumerate(re.split(r"\r\n|\n|\r(?:\r\n)?", text.rstrip("\0\x1a \t\r\n")), start=1):
         if line := _checked(line, number, source).rstrip():
             yield number, line
 
 
 def file_lines(path: PathLike) -> Iterator[str]:
-    """Every line of a text file that may be too large to hold, with its ending as a newline."""
+    """Every line of a text file, read lazily."""
     with reading(path) as file:
         if os.fstat(file.fileno()).st_size > limits.TEXT_BYTES:
             raise _too_large(path, limits.TEXT_BYTES)
@@ -67,7 +67,7 @@ def file_lines(path: PathLike) -> Iterator[str]:
             ):
                 line = _checked(line.removesuffix("\n"), number, path).rstrip("\0\x1a")
                 if "\0" in line:
-                    raise CalibError(f"{path}: is binary data, not text. Check that it is the right file.")
+                    raise CalibError(f"{path} is binary data, not text. Check that it is the right file.")
                 yield f"{line}\n"
 
 
@@ -79,7 +79,7 @@ def _codec(start: bytes) -> tuple[str, str]:
 def _checked(line: str, number: int, source: PathLike) -> str:
     if len(line) > limits.LINE_CHARACTERS:
         raise CalibError(
-            f"{source}, line {number}: is longer than the limit of {limits.LINE_CHARACTERS:,} "
+            f"{source}, line {number} is longer than the limit of {limits.LINE_CHARACTERS:,} "
             "characters. Check that it is the right file."
         )
     return line.lstrip("\ufeff")
@@ -87,7 +87,7 @@ def _checked(line: str, number: int, source: PathLike) -> str:
 
 def _too_large(path: PathLike, limit: int) -> CalibError:
     return CalibError(
-        f"{path}: is larger than the limit of {limit >> 20} MiB. Check that it is the right file."
+        f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file."
     )
 
 
@@ -104,34 +104,36 @@ def check_writable(*outputs: PathLike | None, inputs: Iterable[PathLike] = ()) -
         if _file_id(target) in read:
             taken[target] = "an input"
         if target in taken:
-            raise CalibError(f"{output}: is also {taken[target]}, which would be lost. Choose another name.")
+            raise CalibError(
+                f"{output} is also {taken[target]}, which would be overwritten. Choose another name."
+            )
         taken[target] = "another output"
         with writing(output):
-            draft = _draft_beside(target)
-            draft.touch(exist_ok=False)
-            draft.unlink()
+            temporary = _temporary_beside(target)
+            temporary.touch(exist_ok=False)
+            temporary.unlink()
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on disk."""
+    """A temporary file that replaces `path` only once it is complete and on disk."""
     with writing(path):
         if _is_stream(path):
             with Path(path).open("wb") as stream:
                 yield stream
             return
         target = Path(os.path.realpath(path))
-        draft = _draft_beside(target)
+        temporary = _temporary_beside(target)
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            draft.replace(target)
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
@@ -154,23 +156,25 @@ def _file_id(path: PathLike) -> tuple[int, int] | None:
     return None
 
 
-def _draft_beside(target: Path) -> Path:
+def _temporary_beside(target: Path) -> Path:
     if target.is_dir():
-        raise CalibError(f"{target}: is a folder. Name the file to write.")
+        raise CalibError(f"{target} is a folder. Name the file to write.")
     return target.with_name(f".{target.name[:48]}.{os.urandom(6).hex()}.tmp")
 
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
-    """Turn the operating system's refusals into `CalibError`."""
+    """Turn an `OSError` from writing into a `CalibError`."""
     try:
         yield
     except FileNotFoundError:
-        raise CalibError(f"{path}: its folder does not exist. Create it, or choose another path.") from None
+        raise CalibError(
+            f"Cannot write {path}: its folder does not exist. Create it, or choose another path."
+        ) from None
     except BrokenPipeError:
         raise
     except OSError as error:
         raise CalibError(
-            f"{path}: cannot be written ({error.strerror or error}). "
+            f"{path} cannot be written ({error.strerror or error}). "
             "Check the folder's permissions and free space, or choose another path."
         ) from error

@@ -1,4 +1,4 @@
-"""Small helpers for text that people read, in which users' own names must stay text."""
+"""Small helpers for messages, which keep users' own names from being interpreted."""
 
 from collections.abc import Sequence
 from html import escape
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters and undecodable bytes spelled out, so that no terminal obeys them."""
+    """`text` with control characters and undecodable bytes escaped, so that a terminal does not interpret them."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

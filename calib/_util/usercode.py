@@ -11,7 +11,7 @@ from typing import Any
 from calib._util.files import PathLike, read_bytes
 from calib.errors import CalibError, did_you_mean
 
-# A stray sys.exit(0) must not pass for success.
+# A stray sys.exit(0) must not look like success.
 FAILURES = (Exception, SystemExit)
 
 
@@ -27,7 +27,7 @@ def load_module(path: PathLike) -> ModuleType:
     try:
         exec(compile(source, module.__file__, "exec"), module.__dict__)
     except FAILURES as error:
-        raise CalibError(f"{path}: failed to load: {describe_failure(error)}. Fix the file.") from error
+        raise CalibError(f"{path} failed to load: {describe_failure(error)}. Fix the file.") from error
     finally:
         sys.modules.pop(module.__name__, None)
     return module
@@ -40,7 +40,7 @@ def load_function(reference: str) -> Callable[..., Any]:
         raise CalibError(f"'{reference}' does not name a function. Write it as file.py:function.")
     functions = {key: value for key, value in vars(load_module(path)).items() if callable(value)}
     if name not in functions:
-        raise CalibError(f"{path}: has no function '{name}'. Check the name.{did_you_mean(name, functions)}")
+        raise CalibError(f"{path} has no function '{name}'. Check the name.{did_you_mean(name, functions)}")
     return functions[name]
 
 

@@ -1,4 +1,4 @@
-"""The patterns of `--exclude` and its like."""
+"""The patterns of `--exclude` and similar options."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -11,8 +11,8 @@ def matching(
 ) -> set[str]:
     """The names that `patterns` pick from `operators`, which maps each name to the operator behind it.
 
-    A pattern is a whole name if there is one, since names hold brackets and stars themselves; else an
-    operator; else a shell wildcard.
+    A pattern is tried first as an exact name, since names may hold brackets and stars, then as an operator
+    type, and last as a shell wildcard.
     """
     picked: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
@@ -23,7 +23,7 @@ def matching(
         )
         if not found:
             raise CalibError(
-                f"{option} '{pattern}' matches nothing. Give a whole name, an operator such as Softmax, "
+                f"{option} '{pattern}' matches nothing. Give an exact name, an operator such as Softmax, "
                 f"or a wildcard such as '*head*'.{did_you_mean(pattern, operators)}"
             )
         picked |= found

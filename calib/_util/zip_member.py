@@ -1,4 +1,4 @@
-"""Reads any part of a zip archive's member. zipfile alone unpacks it from the start for each step back."""
+"""Random access to a zip member. zipfile decompresses it from the start again for every backward seek."""
 
 import struct
 import zipfile
@@ -13,13 +13,13 @@ from typing import IO, Any, NamedTuple
 from calib._util.files import reading
 
 _CHUNK = 2**16
-# A place takes some 50 KB. So many are kept along the member, and so many where reads have lately ended.
+# A checkpoint takes about 50 KB. Some are spread along the member, and some kept where recent reads ended.
 _MILESTONES, _RECENT = 512, 32
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class _Place(NamedTuple):
-    """Where unpacking can go on from: so many bytes are behind it, which took so many of the packed ones."""
+class _Checkpoint(NamedTuple):
+    """The decompressor's state at an offset, given in both unpacked and packed bytes."""
 
     unpacked: int
     packed: int
@@ -33,9 +33,9 @@ class ZipMember:
     def __init__(self, path: Path, info: zipfile.ZipInfo) -> None:
         self._path, self._info = path, info
         inflater = zlib.decompressobj(-zlib.MAX_WBITS) if info.compress_type == zipfile.ZIP_DEFLATED else None
-        self._milestones = [_Place(0, 0, 0, inflater)]
+        self._milestones = [_Checkpoint(0, 0, 0, inflater)]
         self._spacing = max(2**20, info.file_size // _MILESTONES)
-        self._recent: deque[_Place] = deque(maxlen=_RECENT)
+        self._recent: deque[_Checkpoint] = deque(maxlen=_RECENT)
         self._lock = Lock()
 
     def read(self, start: int, size: int, name: str) -> bytes:
@@ -65,7 +65,9 @@ class ZipMember:
                 raise zipfile.BadZipFile(f"'{self._info.filename}' has the wrong checksum")
             return data
 
-    def _advance(self, file: IO[bytes], origin: int, place: _Place, size: int) -> tuple[_Place, bytes]:
+    def _advance(
+        self, file: IO[bytes], origin: int, place: _Checkpoint, size: int
+    ) -> tuple[_Checkpoint, bytes]:
         file.seek(origin + place.packed)
         if place.inflater is None:
             inflater, data = None, file.read(size)
@@ -81,7 +83,7 @@ class ZipMember:
             data, packed = b"".join(parts), file.tell() - origin - len(rest)
         if len(data) < size:
             raise EOFError(f"'{self._info.filename}' ends early")
-        place = _Place(place.unpacked + size, packed, zlib.crc32(data, place.checksum), inflater)
+        place = _Checkpoint(place.unpacked + size, packed, zlib.crc32(data, place.checksum), inflater)
         if place.unpacked >= self._milestones[-1].unpacked + self._spacing:
             self._milestones.append(place)
         return place, data
@@ -93,5 +95,5 @@ def _block(member: ZipMember, number: int, name: str) -> bytes:
     return member._read(number * _CHUNK, _CHUNK, name)
 
 
-def _unpacked(place: _Place) -> int:
+def _unpacked(place: _Checkpoint) -> int:
     return place.unpacked

@@ -136,7 +136,7 @@ def _until_due(samples: Iterator[Sample], checkpoint: Checkpoint, batch: int | N
 
 def _warn_of_gaps(statistics: Statistics) -> None:
     for cause in statistics.provenance.skipped:
-        warn(f"Skipped {cause}")
+        warn(f"Skipped a sample: {cause}")
     for reason, names in statistics.provenance.left_out.items():
         if names:
             warn(

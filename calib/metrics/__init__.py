@@ -1,1 +1,1 @@
-"""How far a quantized model lies from the float one, task by task."""
+"""The accuracy of a quantized model against the float one, for each task."""

@@ -1,4 +1,4 @@
-"""COCO's average precision: by class, by size, and with the images drawn anew for a bootstrap."""
+"""COCO's average precision: by class, by size, and with the images resampled for a bootstrap."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from calib._util.jit import compiled
 from calib.metrics.boxes import Boxes, overlaps
 
-OVERLAPS = np.linspace(0.5, 0.95, 10)
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # The least and the greatest area, in the image's own pixels.
 ANY_SIZE = (-np.inf, np.inf)
 SIZES = {"small": (0.0, 32.0**2), "medium": (32.0**2, 96.0**2), "large": (96.0**2, np.inf)}
@@ -18,7 +18,7 @@ MISS, HIT, IGNORED = range(3)
 
 @dataclass(frozen=True)
 class Truth:
-    """What an image holds. To find one of the `crowds`, or to miss it, counts for nothing."""
+    """An image's ground truth. Boxes marked in `crowds` are ignored, whether they are found or missed."""
 
     boxes: Boxes
     areas: np.ndarray
@@ -29,25 +29,25 @@ class Truth:
         return cls(boxes, boxes.areas, np.zeros(len(boxes), bool))
 
     def counts(self, size: tuple[float, float]) -> np.ndarray:
-        """Whether each object is to be found among those of this size."""
+        """Whether each object counts toward the AP of this size range."""
         return ~self.crowds & (self.areas >= size[0]) & (self.areas <= size[1])
 
 
 def match(
-    found: Boxes, truth: Truth, least_overlaps: np.ndarray, size: tuple[float, float] = ANY_SIZE
+    found: Boxes, truth: Truth, iou_thresholds: np.ndarray, size: tuple[float, float] = ANY_SIZE
 ) -> np.ndarray:
-    """MISS, HIT or IGNORED for each box, at each least overlap. The better boxes claim their objects first."""
+    """MISS, HIT or IGNORED for each box, at each IoU threshold. Higher scores are matched first."""
     pairs = overlaps(found, truth.boxes, truth.crowds) * (found.classes[:, None] == truth.boxes.classes)
-    outcomes = np.full((len(least_overlaps), len(found)), MISS, np.int8)
+    outcomes = np.full((len(iou_thresholds), len(found)), MISS, np.int8)
     outcomes[:, (found.areas < size[0]) | (found.areas > size[1])] = IGNORED
-    _claim(
-        pairs, truth.counts(size), truth.crowds, least_overlaps, np.empty(len(truth.boxes), bool), outcomes
+    _match_greedily(
+        pairs, truth.counts(size), truth.crowds, iou_thresholds, np.empty(len(truth.boxes), bool), outcomes
     )
     return outcomes
 
 
 class AveragePrecision:
-    """Of one model's detections, image by image. `classes` are those that have objects, `counts` how many."""
+    """The AP of one model's detections. `classes` are those that have objects, `counts` how many."""
 
     def __init__(
         self, found: Sequence[Boxes], truths: Sequence[Truth], size: tuple[float, float] = ANY_SIZE
@@ -59,7 +59,9 @@ class AveragePrecision:
         self._wanted_in = _images_of(wanted)
         classes = np.concatenate([each.classes for each in found])
         order = np.lexsort((-np.concatenate([each.scores for each in found]), classes))
-        outcomes = [match(boxes, truth, OVERLAPS, size) for boxes, truth in zip(found, truths, strict=True)]
+        outcomes = [
+            match(boxes, truth, IOU_THRESHOLDS, size) for boxes, truth in zip(found, truths, strict=True)
+        ]
         self._outcomes = np.hstack(outcomes).take(order, axis=1)
         self._found_in = _images_of([each.classes for each in found])[order]
         self._starts = np.searchsorted(classes[order], self.classes, "left")
@@ -67,14 +69,14 @@ class AveragePrecision:
         self._once = np.ones(len(found), np.int64)
 
     def table(self, draws: np.ndarray | None = None) -> np.ndarray:
-        """A row for each class and a column for each of `OVERLAPS`.
+        """A row for each class and a column for each of `IOU_THRESHOLDS`.
 
         `draws` says how often each image counts. A class none of whose images is drawn has no row.
         """
         draws = self._once if draws is None else draws
         wanted = np.bincount(self._wanted, draws[self._wanted_in], len(self.classes))
         weights, present = draws[self._found_in], np.flatnonzero(wanted)
-        best = np.zeros((len(present), len(OVERLAPS), len(_RECALLS)))
+        best = np.zeros((len(present), len(IOU_THRESHOLDS), len(_RECALLS)))
         for curves, row in zip(best, present, strict=True):
             _sweep(self._outcomes, weights, self._starts[row], self._stops[row], wanted[row], curves)
         return np.maximum.accumulate(best[..., ::-1], axis=2).mean(2)
@@ -85,15 +87,15 @@ def _images_of(entries: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @compiled
-def _claim(
+def _match_greedily(
     pairs: np.ndarray,
     counts: np.ndarray,
     crowds: np.ndarray,
-    least_overlaps: np.ndarray,
+    iou_thresholds: np.ndarray,
     taken: np.ndarray,
     outcomes: np.ndarray,
 ) -> None:
-    for level, least in enumerate(least_overlaps):
+    for level, least in enumerate(iou_thresholds):
         taken[:] = False
         for box in range(len(pairs)):
             best, best_rank = -1, 0.0

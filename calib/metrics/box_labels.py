@@ -69,13 +69,13 @@ class CocoLabels:
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
             raise CalibError(
-                f"{path}: is not a COCO annotation file ({cause}). It needs 'images', 'categories', and "
+                f"{path} is not a COCO annotation file ({cause}). It needs 'images', 'categories', and "
                 "'annotations' that each have an 'image_id', a 'category_id' and a 'bbox'."
             ) from None
         by_name = defaultdict(list)
         for name, entry in self._images.items():
             by_name[PurePath(name.name)].append(entry)
-        # The file may name folders that the images have since left.
+        # The file may name folders that the images have been moved out of.
         self._images = {name: each[0] for name, each in by_name.items() if len(each) == 1} | self._images
 
     def of(self, image: str, size: Size) -> tuple[Truth, Size] | None:
@@ -89,7 +89,7 @@ class CocoLabels:
     def numbered(
         self, truths: Sequence[Truth], found: Sequence[Boxes]
     ) -> tuple[Sequence[Truth], dict[int, str]]:
-        """Models count categories in order, by id, or by id less the background's. The float model shows which."""
+        """Models number categories by position, by id, or by id - 1. The float model's detections show which."""
         ids = np.array(sorted(self._names), int)
         numberings = np.array([np.arange(len(ids)), ids, ids - 1])
         places = [np.searchsorted(ids, truth.boxes.classes) for truth in truths]
@@ -117,7 +117,7 @@ BoxLabels = YoloLabels | CocoLabels
 
 
 def read_labels(path: Path) -> Boxes:
-    """One image's boxes, as fractions of its size. An outline gives its box, and keypoints are passed over."""
+    """One image's boxes, as fractions of its size. A polygon gives its bounding box, and keypoints are ignored."""
     corners, classes = [], []
     for number, line in text_lines(decode_text(read_bytes(path)), path):
         try:
@@ -131,7 +131,7 @@ def read_labels(path: Path) -> Boxes:
         whole = len(points) == 4 or (len(points) >= 6 and len(points) % 2 == 0)
         if not (whole and 0 <= label < 2**31 and label.is_integer() and (np.abs(points - 0.5) <= 1).all()):
             raise CalibError(
-                f"{path}, line {number}: is not a YOLO label. Write 'class x y width height', with the box's "
+                f"{path}, line {number} is not a YOLO label. Write 'class x y width height', with the box's "
                 "centre and size as fractions of the image."
             )
         pairs = points.reshape(-1, 2)
@@ -147,6 +147,6 @@ def _size_of(image: dict[str, Any]) -> Size:
 
 
 def _tails(image: str) -> Iterator[PurePath]:
-    """The image's path less ever more of its leading folders."""
+    """The suffixes of the image's path, from the longest to the shortest."""
     parts = Path(image).absolute().parts
     return (PurePath(*parts[start:]) for start in range(1, len(parts)))

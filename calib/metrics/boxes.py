@@ -6,12 +6,12 @@ import numpy as np
 
 from calib._util.jit import compiled
 
-_MOST_CANDIDATES = 30_000
+_MAX_CANDIDATES = 30_000
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Corners (left, top, right, bottom), classes and scores. Detections come by falling score."""
+    """Corners (left, top, right, bottom), classes and scores. Detections are sorted by descending score."""
 
     corners: np.ndarray
     classes: np.ndarray
@@ -42,7 +42,7 @@ def from_centres(boxes: np.ndarray) -> np.ndarray:
 def ranked(corners: np.ndarray, classes: np.ndarray, scores: np.ndarray, confidence: float) -> Boxes:
     """The boxes that are finite and reach `confidence`, the best first."""
     (usable,) = np.nonzero((scores >= np.float32(confidence)) & np.isfinite(corners).all(1))
-    best = usable[np.argsort(-scores[usable], kind="stable")[:_MOST_CANDIDATES]]
+    best = usable[np.argsort(-scores[usable], kind="stable")[:_MAX_CANDIDATES]]
     return Boxes(corners[best].astype(np.float64), classes[best].astype(np.int64), scores[best])
 
 
@@ -53,7 +53,7 @@ def candidates(corners: np.ndarray, scores: np.ndarray, confidence: float) -> Bo
 
 
 def suppress(found: Boxes, overlap: float, most: int) -> Boxes:
-    """The `most` best boxes that overlap no better one of their class by more than `overlap`."""
+    """Per-class NMS at the IoU threshold `overlap`, which keeps up to `most` boxes."""
     kept = np.empty(most, np.int64)
     return found[kept[: _suppress(found.corners, found.classes, overlap, kept)]]
 

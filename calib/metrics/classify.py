@@ -42,11 +42,11 @@ class Classification:
                 f"The task classify needs one output of [batch, classes], but the model has {some(names)}. "
                 "Score the right one with --metric."
             )
-        exact, rounded = fp32[names[0]].ravel(), int8[names[0]].ravel()
-        old, new = int(exact.argmax()), int(rounded.argmax())
+        reference, quantized = fp32[names[0]].ravel(), int8[names[0]].ravel()
+        old, new = int(reference.argmax()), int(quantized.argmax())
         self._counts.update(samples=1, agreed=int(old == new))
-        if (label := self._class_of(sample, len(exact))) is not None:
-            before, after = _rank(exact, label), _rank(rounded, label)
+        if (label := self._class_of(sample, len(reference))) is not None:
+            before, after = _rank(reference, label), _rank(quantized, label)
             self._counts.update(
                 labelled=1,
                 top1_fp32=int(before < 1),
@@ -61,7 +61,7 @@ class Classification:
         self._by_class[right].update(count=1, fp32=int(old == right), int8=int(new == right))
         text = f"FP32 says {self._name(old)}, INT8 says {self._name(new)}"
         # The further FP32 was from INT8's answer, the worse the change.
-        margin = float(exact[old]) - float(exact[new])
+        margin = float(reference[old]) - float(reference[new])
         return Change(margin, sample, text if label is None else f"{text}; the label is {self._name(label)}")
 
     def figures(self) -> dict[str, Any]:
@@ -93,11 +93,11 @@ class Classification:
         if not (isinstance(label, Integral) or (isinstance(label, float) and label.is_integer())):
             self._counts.update(unusable=1)
             if self._counts["unusable"] == 1:
-                warn(f"{sample.name}: its label '{label}' is no class index. Number the classes from 0.")
+                warn(f"{sample.name}: its label '{label}' is not a class index. Number the classes from 0.")
             return None
         if not 0 <= int(label) < classes:
             raise CalibError(
-                f"{sample.name}: has the label {label}, but the model's classes run from 0 to {classes - 1}. "
+                f"{sample.name} has the label {label}, but the model's classes run from 0 to {classes - 1}. "
                 "Check that the labels count from 0."
             )
         return int(label)

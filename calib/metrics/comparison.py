@@ -1,4 +1,4 @@
-"""What each task is given of a sample, and what it says changed."""
+"""One sample's results in both models, and how quantization changed them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,10 +32,10 @@ class Change:
 
 
 def comparisons(batch: Batch, fp32: Feeds, int8: Feeds) -> Iterator[Comparison]:
-    for sample, geometry, feeds, exact, rounded in zip(
+    for sample, geometry, feeds, reference, quantized in zip(
         batch.samples, batch.geometries, *map(batch.split, (batch.feeds, fp32, int8)), strict=True
     ):
-        yield Comparison(sample, geometry or _filling(feeds), feeds, exact, rounded)
+        yield Comparison(sample, geometry or _filling(feeds), feeds, reference, quantized)
 
 
 def floats_of(outputs: Feeds) -> Feeds:

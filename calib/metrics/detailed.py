@@ -1,4 +1,4 @@
-"""A scorecard with all that `eval` reports, which a search among many models has no time for."""
+"""A scorecard with every figure that `eval` reports. Searches use the cheaper base class."""
 
 import heapq
 from collections import defaultdict
@@ -23,7 +23,7 @@ class DetailedScorecard(Scorecard):
         self._noise, self._logit_noise = Noise(device), Noise(device, centred=True)
         self._noise_before_head = Noise(device)
         self._distances: dict[str, float] = defaultdict(float)
-        # By task, since a guessed one may be given up.
+        # By task, since a guessed task may be abandoned.
         self._changes: dict[str, list[Change]] = defaultdict(list)
 
     @property
@@ -32,7 +32,7 @@ class DetailedScorecard(Scorecard):
         return self._changes[self.rules.task]
 
     def add_before_head(self, batch: Batch, fp32: Feeds, int8: Feeds) -> None:
-        """The tensors that a detector's SQNR is taken from, since its boxes would drown its scores."""
+        """The tensors that a detector's SQNR is taken from, since its boxes would outweigh its scores."""
         if self.rules.may_detect:
             fp32, int8 = batch.trimmed(fp32), batch.trimmed(int8)
             self._noise_before_head.add(floats_of(fp32), aligned(fp32, int8, self.rules.reordered))
@@ -58,15 +58,15 @@ class DetailedScorecard(Scorecard):
         return figures | {"sqnr_db": decibels(noise.ratio), "outputs": outputs}
 
     def _score(self, pair: Comparison) -> Change | None:
-        change, exact = super()._score(pair), floats_of(pair.fp32)
-        rounded = aligned(pair.fp32, pair.int8, self.rules.reordered)
-        self._noise.add(exact, rounded)
-        for name, array in exact.items():
-            self._distances[name] += self._distance(array, rounded[name])
+        change, reference = super()._score(pair), floats_of(pair.fp32)
+        quantized = aligned(pair.fp32, pair.int8, self.rules.reordered)
+        self._noise.add(reference, quantized)
+        for name, array in reference.items():
+            self._distances[name] += self._distance(array, quantized[name])
         if self.rules.task == "classify":
-            self._logit_noise.add(exact, rounded)
+            self._logit_noise.add(reference, quantized)
         elif self.rules.task == "none":
-            (own := Noise(self._device)).add(exact, rounded)
+            (own := Noise(self._device)).add(reference, quantized)
             change = Change(own.ratio, pair.sample, f"SQNR {decibels(own.ratio):.1f} dB")
         if change and change.amount > 0:
             self.changes[:] = heapq.nlargest(
@@ -74,9 +74,9 @@ class DetailedScorecard(Scorecard):
             )
         return change
 
-    def _distance(self, exact: np.ndarray, rounded: np.ndarray) -> float:
-        a, b = exact.ravel(), rounded.ravel()
-        if exact.shape != rounded.shape:  # As for the SQNR, nothing pairs up.
+    def _distance(self, reference: np.ndarray, quantized: np.ndarray) -> float:
+        a, b = reference.ravel(), quantized.ravel()
+        if reference.shape != quantized.shape:  # As for the SQNR, nothing pairs up.
             a, b = np.append(a, np.zeros_like(b)), np.append(np.zeros_like(a), b)
         finite = np.isfinite(a)
         a, b = (each[finite].astype(np.float32)[None] for each in (a, b))

@@ -18,11 +18,11 @@ from calib.metrics.layouts.layout import Size
 from calib.metrics.rules import Rules
 from calib.stream.resize import Geometry
 
-# The overlap from which NMS suppresses a box, and the most boxes an image. Ultralytics validates with the second.
+# NMS's IoU threshold and the most boxes per image. The second pair is what Ultralytics validates with.
 _DEPLOYED_NMS, _VALIDATION_NMS = (0.5, 100), (0.7, 300)
-# Average precision sweeps the threshold, so it needs the doubtful detections too.
-_LEAST_CONFIDENCE = 0.001
-_KEPT_OVERLAP = np.array([0.5])
+# Average precision sweeps the threshold, so it needs the low-confidence detections too.
+_MIN_CONFIDENCE = 0.001
+_KEPT_IOU = np.array([0.5])
 # A misread layout, or the labels of other images, still hit a box or two by chance.
 _CHANCE_MAP50 = 0.01
 
@@ -40,7 +40,7 @@ class Detection:
         self._found = self._found_int8 = self._kept = self._labelled = 0
 
     def add(self, pair: Comparison) -> Change:
-        geometry, least = pair.geometry, min(self._confidence, _LEAST_CONFIDENCE)
+        geometry, least = pair.geometry, min(self._confidence, _MIN_CONFIDENCE)
         both = [self._layout.read(outputs, geometry.canvas, least) for outputs in (pair.fp32, pair.int8)]
         entry = self._labels.of(pair.sample.name, geometry.original) if self._labels else None
         truth, size = entry or (Truth.of(NOTHING), geometry.original)
@@ -50,17 +50,19 @@ class Detection:
             swept = self._suppressed(boxes, *_VALIDATION_NMS)
             found.append(_on_image(swept, geometry, size, clip=self._labels is not None))
 
-        exact, rounded = (self._suppressed(boxes.above(self._confidence), *_DEPLOYED_NMS) for boxes in both)
-        is_kept = match(exact, Truth.of(rounded), _KEPT_OVERLAP)[0] == HIT
-        is_old = match(rounded, Truth.of(exact), _KEPT_OVERLAP)[0] == HIT
-        self._found += len(exact)
-        self._found_int8 += len(rounded)
+        reference, quantized = (
+            self._suppressed(boxes.above(self._confidence), *_DEPLOYED_NMS) for boxes in both
+        )
+        is_kept = match(reference, Truth.of(quantized), _KEPT_IOU)[0] == HIT
+        is_old = match(quantized, Truth.of(reference), _KEPT_IOU)[0] == HIT
+        self._found += len(reference)
+        self._found_int8 += len(quantized)
         self._kept += int(is_kept.sum())
         return Change(
-            float(exact.scores[~is_kept].sum() + rounded.scores[~is_old].sum()),
+            float(reference.scores[~is_kept].sum() + quantized.scores[~is_old].sum()),
             pair.sample,
-            f"{(~is_kept).sum()} of {counted(len(exact), 'detection')} lost, {(~is_old).sum()} new",
-            (_on_image(exact, geometry, (1, 1)), _on_image(rounded, geometry, (1, 1))),
+            f"{(~is_kept).sum()} of {counted(len(reference), 'detection')} lost, {(~is_old).sum()} new",
+            (_on_image(reference, geometry, (1, 1)), _on_image(quantized, geometry, (1, 1))),
         )
 
     def figures(self) -> dict[str, Any]:
@@ -71,38 +73,35 @@ class Detection:
             "detections_int8": self._found_int8,
             "detections_kept": self._kept,
         }
-        exact, rounded = self._tables
+        reference, quantized = self._tables
         if not self._labels:
-            return figures | {"map_agreement": rounded.mean().item() if rounded.size else None}
-        if not exact.size or exact[:, 0].mean() < _CHANCE_MAP50:
+            return figures | {"map_agreement": quantized.mean().item() if quantized.size else None}
+        if not reference.size or reference[:, 0].mean() < _CHANCE_MAP50:
             raise CalibError(
-                f"The float model finds nothing of what {self._labels.path} lists, so no loss can be measured. "
+                f"The float model finds nothing that is labelled in {self._labels.path}, so no loss can be measured. "
                 f"Its outputs were read as {self._layout.name}, and gave {counted(self._found, 'detection')}. "
                 "Check the preprocessing and the labels' classes, or read the outputs with --decode FILE.py:FUNCTION."
             )
-        for side, table in (("fp32", exact), ("int8", rounded)):
+        for side, table in (("fp32", reference), ("int8", quantized)):
             figures |= {f"map_{side}": table.mean().item(), f"map50_{side}": table[:, 0].mean().item()}
         return figures | {"drop": figures["map_fp32"] - figures["map_int8"]}
 
     def details(self) -> dict[str, Any]:
         """The figures that take longer."""
-        exact, rounded = self._precisions
-        if not len(exact.classes):
+        reference, quantized = self._precisions
+        if not len(reference.classes):
             return {}
 
         def drop(draws: np.ndarray) -> float:
-            gaps = exact.table(draws) - rounded.table(draws)
+            gaps = reference.table(draws) - quantized.table(draws)
             return gaps.mean() if gaps.size else np.nan
 
         low, high = bootstrap_interval(drop, len(self._truths))
-        by_class = zip(exact.classes.tolist(), exact.counts, *self._tables, strict=True)
+        by_class = zip(reference.classes.tolist(), reference.counts, *self._tables, strict=True)
         by_size = {name: self._measure(size) for name, size in SIZES.items()}
+        key = "drop_interval" if self._labels else "map_agreement_interval"
         return {
-            **(
-                {"drop_interval": (low, high)}
-                if self._labels
-                else {"map_agreement_interval": (1 - high, 1 - low)}
-            ),
+            key: (low, high) if self._labels else (1 - high, 1 - low),
             "per_class": [{"class": n, "name": self._names.get(n), **_part(*rest)} for n, *rest in by_class],
             "per_size": [
                 {"size": name, **_part(a.counts.sum(), a.table(), b.table())}
@@ -117,7 +116,7 @@ class Detection:
             return [Truth.of(boxes[boxes.areas > 0].above(self._confidence)) for boxes in self._fp32]
         if not self._labelled:
             raise CalibError(
-                f"{self._labels.path}: holds labels for none of the images. {self._labels.remedy}"
+                f"{self._labels.path} holds labels for none of the images. {self._labels.remedy}"
             )
         truths, names = self._labels.numbered(self._truths, self._fp32)
         self._names |= names
@@ -139,11 +138,11 @@ class Detection:
 
 
 def _on_image(boxes: Boxes, geometry: Geometry, size: Size, *, clip: bool = True) -> Boxes:
-    """From the input's pixels to those of the image at `size`, at whose edges labels end."""
+    """From the input's pixels to those of the image at `size`, clipped to its edges as labels are."""
     factors = np.flip(np.divide(size, geometry.scaled))
     moved = boxes.moved(factors, -factors * np.flip(geometry.offset))
     return replace(moved, corners=moved.corners.clip(0, size[::-1] * 2)) if clip else moved
 
 
-def _part(count: int, exact: np.ndarray, rounded: np.ndarray) -> dict[str, Any]:
-    return {"count": int(count), "fp32": float(exact.mean()), "int8": float(rounded.mean())}
+def _part(count: int, reference: np.ndarray, quantized: np.ndarray) -> dict[str, Any]:
+    return {"count": int(count), "fp32": float(reference.mean()), "int8": float(quantized.mean())}

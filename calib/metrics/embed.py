@@ -1,4 +1,4 @@
-"""An encoder's figures: how far each vector turns, and whether a sample keeps its nearest neighbour."""
+"""An encoder's figures: the cosine similarity of its embeddings, and whether a sample keeps its nearest neighbour."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -14,10 +14,10 @@ from calib.metrics.intervals import share
 from calib.stream.padding import token_mask
 
 _NORMS = frozenset({"LayerNormalization", "RMSNormalization", "LpNormalization"})
-# Encoders are as wide as hardware likes, and there are seldom just so many classes.
+# Embedding widths are usually multiples of 64, and class counts seldom are.
 _USUAL_WIDTHS = range(128, 8193, 64)
-_LEAST_WIDTH = 16
-_MOST_NEIGHBOURS = 5000
+_MIN_WIDTH = 16
+_MAX_NEIGHBOURS = 5000
 _BLOCK = 500
 
 
@@ -47,7 +47,7 @@ def looks_like_embedding(array: np.ndarray, is_normalised: bool) -> bool:
     vectors = vectors_of(array)
     if vectors is None or (vectors.min() >= 0 and np.allclose(vectors.sum(1), 1, atol=1e-2)):
         return False
-    return vectors.shape[1] in _USUAL_WIDTHS or (is_normalised and vectors.shape[1] >= _LEAST_WIDTH)
+    return vectors.shape[1] in _USUAL_WIDTHS or (is_normalised and vectors.shape[1] >= _MIN_WIDTH)
 
 
 def unpadded(pair: Comparison) -> Comparison:
@@ -65,7 +65,7 @@ def unpadded(pair: Comparison) -> Comparison:
 
 
 class Embedding:
-    """Every output of vectors has a mean cosine, and the lowest is the model's."""
+    """Each embedding output has a mean cosine similarity, and the lowest is reported."""
 
     def __init__(self) -> None:
         self._cosines: dict[str, list[float]] = defaultdict(list)
@@ -85,7 +85,7 @@ class Embedding:
             )
         for name, vectors in both.items():
             self._cosines[name].append(float(_cosines(vectors).mean()))
-        if len(self._pooled) < _MOST_NEIGHBOURS:
+        if len(self._pooled) < _MAX_NEIGHBOURS:
             # A pooled vector if the model gives one, and else the mean of the tokens.
             fewest = min(reversed(both.values()), key=lambda vectors: vectors.shape[1])
             self._pooled.append(_unit(fewest.mean(1)).astype(np.float32))
@@ -105,10 +105,10 @@ class Embedding:
             return {}
         sides, agreed = np.stack(self._pooled, axis=1), 0
         for start in range(0, len(self._pooled), _BLOCK):
-            exact, rounded = similarities = sides[:, start : start + _BLOCK] @ sides.transpose(0, 2, 1)
-            rows = np.arange(len(exact))
+            reference, quantized = similarities = sides[:, start : start + _BLOCK] @ sides.transpose(0, 2, 1)
+            rows = np.arange(len(reference))
             similarities[:, rows, start + rows] = -np.inf
-            agreed += int((exact[rows, rounded.argmax(1)] >= exact.max(1) - 1e-6).sum())
+            agreed += int((reference[rows, quantized.argmax(1)] >= reference.max(1) - 1e-6).sum())
         return share("agreement", agreed, len(self._pooled))
 
 
@@ -117,6 +117,6 @@ def _cosines(both: np.ndarray) -> np.ndarray:
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-    """A vector that is zero or not finite points nowhere."""
+    """Unit vectors. One that is zero or not finite becomes zero."""
     norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.divide(vectors, norms, out=np.zeros_like(vectors), where=np.isfinite(norms) & (norms > 0))

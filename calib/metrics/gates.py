@@ -1,4 +1,4 @@
-"""Gates for CI. One with nothing to measure is trouble, never a pass."""
+"""Accuracy gates for CI. A gate with nothing to measure is an error, never a pass."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ class Gates:
         return [f"{figures['name']}: {line}" for line in self._missed(figures)]
 
     def _missed(self, figures: Figures) -> Iterator[str]:
-        # Each comparison is negated, so that NaN misses.
+        # Each comparison is negated, so that NaN fails.
         if self.max_drop is not None and not figures["drop"] <= self.max_drop + _ROUNDING:
             yield f"the drop is {figures['drop']:.4g}, above --max-drop {self.max_drop:g}."
         cosine = figures.get("cosine", min((each["cosine"] for each in figures["outputs"]), default=math.nan))
@@ -51,7 +51,7 @@ class Gates:
     def _check_measurable(self, figures: Figures) -> None:
         if is_all_float(figures):
             raise CalibError(
-                f"{figures['name']}: puts no layer in INT8, so a gate has nothing to measure. Check it with calib lint."
+                f"{figures['name']} puts no layer in INT8, so a gate has nothing to measure. Check it with calib lint."
             )
         if figures.get("detections_fp32") == 0 and "drop" not in figures:
             raise CalibError(

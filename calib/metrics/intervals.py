@@ -17,7 +17,7 @@ def share(key: str, hits: int, total: int) -> dict[str, Any]:
 
 
 def share_interval(hits: int, total: int) -> Interval:
-    """Wilson's interval, which stays honest at 0% and 100%."""
+    """Wilson's interval, which stays valid at 0% and 100%."""
     if not total:
         return 0.0, 1.0
     centre = (hits + _Z**2 / 2) / (total + _Z**2)

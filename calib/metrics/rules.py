@@ -1,4 +1,4 @@
-"""How to score: the task, its labels, and the settling of `auto`."""
+"""How to score: the task, its labels, and the detection of the task for `auto`."""
 
 import math
 import os
@@ -99,20 +99,20 @@ class Rules:
 def labelled(
     model: Model, data: BatchStream | Data, labels: Labels | None, rules: Rules
 ) -> tuple[BatchStream, Rules]:
-    """Class labels go to the stream. Boxes go to the rules, with what the graph tells of the outputs."""
+    """Class labels go to the stream. Boxes go to the rules, with what the graph shows about the outputs."""
     stream = as_stream(data).for_inputs(model.inputs)
     path = Path(labels) if isinstance(labels, str | os.PathLike) else None
     boxes: BoxLabels | None = None
     if path and (path.is_dir() or path.suffix.lower() == ".json"):
         if not rules.may_detect:
             raise CalibError(
-                f"{path}: holds labels for a detector. Pass --task detect, or give a file of classes."
+                f"{path} holds labels for a detector. Pass --task detect, or give a file of classes."
             )
         boxes = YoloLabels(path) if path.is_dir() else CocoLabels(path)
     elif labels is not None:
         if rules.decode or rules.task in _DETECTORS:
             raise CalibError(
-                f"{path or 'labels'}: a detector's labels are a folder with one YOLO text file an image, "
+                f"{path or 'labels'}: a detector's labels are a folder with one YOLO text file per image, "
                 "or a COCO .json file. Check the path."
             )
         stream = stream.with_labels(labels)
@@ -143,13 +143,13 @@ def settled_on(rules: Rules, pairs: Sequence[Comparison]) -> Rules:
     recognisers, needs = _DETECTORS[task]
     if rules.decode:
         return replace(rules, task=task, layout=decoded_by(rules.decode, examples[0]))
-    is_told = rules.task != "auto" or rules.box_labels is not None
-    if is_told or _may_be_detector(pairs):
+    is_explicit = rules.task != "auto" or rules.box_labels is not None
+    if is_explicit or _may_be_detector(pairs):
         for recognise in recognisers:
             if layout := recognise(examples):
                 return replace(rules, task=task, layout=layout)
-    if is_told:
-        asker = f"The task {task} needs" if rules.task != "auto" else "Labels of boxes need"
+    if is_explicit:
+        asker = f"The task {task} needs" if rules.task != "auto" else "Box labels need"
         raise CalibError(
             f"{asker} {needs}, but the model gives {shapes_of(pairs[0].fp32)}. "
             "Choose another task, or read the outputs with --decode FILE.py:FUNCTION."

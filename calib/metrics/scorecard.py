@@ -17,7 +17,7 @@ from calib.runtime.device import Device
 from calib.runtime.memory import bytes_in
 from calib.stream.batching import Batch
 
-# The task is settled on so many samples that give any output, or on as many as fit in so many bytes.
+# The task is detected from this many samples with non-zero outputs, or from as many as fit in these bytes.
 _EXAMPLES, _EXAMPLE_BYTES = 8, 2**27
 
 
@@ -37,7 +37,7 @@ class Scorecard:
             self._score_waiting()
 
     def figures(self) -> dict[str, Any]:
-        """What it takes to choose among models. A detector without labels drops by what `map_agreement` lacks."""
+        """The figures needed to rank models. For a detector without labels, the drop is 1 - `map_agreement`."""
         figures = self._figures()
         if figures.get("map_agreement") is not None:
             figures.setdefault("drop", 1 - figures["map_agreement"])
@@ -52,14 +52,14 @@ class Scorecard:
             **(self._task.figures() if self._task else {}),
         }
         if self.rules.metric:
-            exact, rounded = (self._metrics / self._samples).tolist()
-            figures |= {"metric_fp32": exact, "metric_int8": rounded, "drop": exact - rounded}
+            reference, quantized = (self._metrics / self._samples).tolist()
+            figures |= {"metric_fp32": reference, "metric_int8": quantized, "drop": reference - quantized}
         return figures
 
     def _has_examples(self) -> bool:
-        telling = sum(any(array.any() for array in pair.fp32.values()) for pair in self._waiting)
+        non_zero = sum(any(array.any() for array in pair.fp32.values()) for pair in self._waiting)
         held = sum(bytes_in(pair.feeds) + 2 * bytes_in(pair.fp32) for pair in self._waiting)
-        return telling >= _EXAMPLES or held >= _EXAMPLE_BYTES
+        return non_zero >= _EXAMPLES or held >= _EXAMPLE_BYTES
 
     def _score_waiting(self) -> None:
         pairs, self._waiting = self._waiting, []
@@ -104,7 +104,7 @@ class Scorecard:
             if array.shape != pair.int8[name].shape:
                 warn(
                     f"'{name}' has another length in INT8 for some samples. Their rows cannot be paired, so "
-                    "all of both counts as noise. For a detector pass --decode, and otherwise --metric."
+                    "both outputs count wholly as noise. For a detector pass --decode, and otherwise --metric."
                 )
         return None
 

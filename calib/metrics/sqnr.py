@@ -1,4 +1,4 @@
-"""How far a model's quantized outputs lie from its float ones."""
+"""The signal-to-quantization-noise ratio (SQNR) of a model's outputs."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calib.metrics.layouts.layout import MOST_QUERIES
+from calib.metrics.layouts.layout import MAX_QUERIES
 from calib.runtime.device import Device
 
 
 def decibels(ratio: float) -> float:
-    """The SQNR for a given noise over signal."""
+    """The SQNR in decibels, for a ratio of noise to signal."""
     return math.inf if ratio == 0 else -10 * math.log10(ratio)
 
 
@@ -21,13 +21,13 @@ class Energies:
 
     signal: float = 0.0
     noise: float = 0.0
-    echo: float = 0.0
+    result_energy: float = 0.0
     product: float = 0.0
 
     def add(self, reference: np.ndarray, result: np.ndarray, device: Device) -> None:
         """Values that are not finite in float, such as masks, are left out."""
         if reference.shape != result.shape:
-            # A different number of boxes, say: nothing pairs up, so all of both is noise.
+            # A different number of boxes, say: nothing pairs up, so both count wholly as noise.
             self.add(reference, np.zeros_like(reference), device)
             self.add(np.zeros_like(result), result, device)
             return
@@ -37,7 +37,7 @@ class Energies:
             self.noise, b = math.inf, np.nan_to_num(b, posinf=0, neginf=0)
         self.signal += float(a @ a)
         self.noise += float(device.minkowski(a[None], b[None], 2)[0]) ** 2 if a.size else 0
-        self.echo += float(b @ b)
+        self.result_energy += float(b @ b)
         self.product += float(a @ b)
 
     @property
@@ -46,13 +46,13 @@ class Energies:
 
     @property
     def cosine(self) -> float:
-        norms = math.sqrt(self.signal * self.echo)
+        norms = math.sqrt(self.signal * self.result_energy)
         return min(1.0, self.product / norms) if norms else float(not self.noise)
 
 
 @dataclass
 class Noise:
-    """The noise of several outputs, each against its own signal so that large numbers do not drown small ones.
+    """The noise of several outputs, each against its own signal so that large numbers do not outweigh small ones.
 
     A softmax ignores what is added to all of a sample's logits, so a classifier's are `centred` first.
     """
@@ -86,7 +86,7 @@ def _in_order_of(reference: np.ndarray, result: np.ndarray) -> np.ndarray:
     """For [batch, rows, columns]. Any other shape is left as it is."""
     from scipy.optimize import linear_sum_assignment
 
-    if result.shape != reference.shape or result.ndim != 3 or result.shape[1] > MOST_QUERIES:
+    if result.shape != reference.shape or result.ndim != 3 or result.shape[1] > MAX_QUERIES:
         return result
     # The pairing with the largest sum of products has the least squared error.
     products = np.nan_to_num(reference.astype(np.float64) @ result.swapaxes(1, 2), posinf=0, neginf=0)

@@ -25,7 +25,7 @@ _RUINED_AGREEMENT = 0.5
 
 @dataclass(frozen=True)
 class Verdict:
-    """`loss` ranks the models of one evaluation. `is_sure` unless only chance speaks against the model."""
+    """`loss` ranks the models of one evaluation. `is_sure` is false if the loss may be sampling noise."""
 
     grade: str
     headline: str
@@ -40,10 +40,10 @@ def verdict_on(figures: Figures, *, misses_a_gate: bool = False) -> Verdict:
         return Verdict(POOR, f"{name} quantizes no layer.", "These figures say nothing about INT8.", math.inf)
     if figures.get("detections_fp32") == 0 and "drop" not in figures:
         evidence = "The float model finds nothing in these samples."
-        return Verdict(POOR, f"{name} cannot be judged.", evidence, math.inf)
+        return Verdict(POOR, f"{name} cannot be evaluated.", evidence, math.inf)
     grade, loss, evidence = _against_float(figures)
     if figures.get("drop") is not None:
-        # Labels that the float model seldom meets leave little to lose, so they cannot excuse a ruined model.
+        # If the float model scores badly on the labels, a small drop proves nothing, so agreement decides.
         is_ruined = (
             grade == POOR and figures["agreement"] is not None and figures["agreement"] < _RUINED_AGREEMENT
         )
@@ -58,7 +58,7 @@ def verdict_on(figures: Figures, *, misses_a_gate: bool = False) -> Verdict:
 
 
 def best_of(results: Sequence[Figures], verdicts: Sequence[Verdict]) -> int:
-    """The place of the most accurate model. SQNR settles a tie."""
+    """The index of the most accurate model. SQNR breaks a tie."""
     ranks = [
         (GRADES.index(verdict.grade), verdict.loss, -figures["sqnr_db"])
         for figures, verdict in zip(results, verdicts, strict=True)
@@ -69,14 +69,14 @@ def best_of(results: Sequence[Figures], verdicts: Sequence[Verdict]) -> int:
 def _against_labels(figures: Figures) -> tuple[str, float, str]:
     drop = figures["drop"]
     if "metric_fp32" in figures:
-        exact, rounded = figures["metric_fp32"], figures["metric_int8"]
-        share = drop / abs(exact) if exact else math.inf if drop > 0 else 0.0
-        return _grade(share, _DROP), drop, f"Your metric goes from {exact:.4g} to {rounded:.4g}."
+        reference, quantized = figures["metric_fp32"], figures["metric_int8"]
+        share = drop / abs(reference) if reference else math.inf if drop > 0 else 0.0
+        return _grade(share, _DROP), drop, f"Your metric goes from {reference:.4g} to {quantized:.4g}."
     title, key = ("mAP", "map") if "map_fp32" in figures else ("Top-1", "top1")
-    exact, (_, high) = figures[f"{key}_fp32"], figures["drop_interval"]
-    before, after = f"{exact:.1%}", f"{figures[f'{key}_int8']:.1%}"
+    reference, (_, high) = figures[f"{key}_fp32"], figures["drop_interval"]
+    before, after = f"{reference:.1%}", f"{figures[f'{key}_int8']:.1%}"
     text = f"{title} stays at {before}." if before == after else f"{title} goes from {before} to {after}."
-    grade = POOR if drop > exact / 4 else _grade(drop, _DROP)
+    grade = POOR if drop > reference / 4 else _grade(drop, _DROP)
     samples = counted(figures["samples"], "sample")
     if grade == GOOD and high > _DROP[0]:
         text += f" On {samples}, a loss of {100 * high:.1f} points cannot be ruled out."
@@ -90,18 +90,17 @@ def _against_float(figures: Figures) -> tuple[str, float, str]:
         return _grade(1 - agreement, _ANSWERS_CHANGED), 1 - agreement, text
     if figures["task"] == "embed":
         text = f"The mean cosine with the float embeddings is {figures['cosine']:.4f}"
-        text += (
-            "."
-            if agreement is None
-            else f", and {agreement:.1%} of the samples keep their nearest neighbour."
+        neighbours = (
+            "" if agreement is None else f", and {agreement:.1%} of the samples keep their nearest neighbour"
         )
+        text += f"{neighbours}."
         return _grade(1 - figures["cosine"], _COSINE_DISTANCE), 1 - figures["cosine"], text
     if agreement is not None:
         kept, text = figures.get("map_agreement"), f"It keeps {agreement:.1%} of the float model's detections"
         text += "." if kept is None else f", and scores {kept:.1%} mAP against them."
         loss = 1 - (agreement if kept is None else kept)
         return _grade(loss, _MAP_AGAINST_FLOAT), loss, text
-    text = f"That goes by an SQNR of {figures['sqnr_db']:.1f} dB alone, which cannot show every loss of accuracy."
+    text = f"This is based only on an SQNR of {figures['sqnr_db']:.1f} dB, which cannot show every loss of accuracy."
     return _grade(-figures["sqnr_db"], _NOISE_DB), -figures["sqnr_db"], text
 
 

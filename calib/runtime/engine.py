@@ -40,19 +40,19 @@ class EngineRunner:
         self._dtypes = {name: each.dtype.numpy() for name, each in inputs.items()}
         if self._dtypes.keys() != {spec.name for spec in model.inputs}:
             raise CalibError(
-                f"{name}: takes {some(list(self._dtypes))}, which are not the inputs of {model.name}. "
+                f"{name} takes {some(list(self._dtypes))}, which are not the inputs of {model.name}. "
                 "Give the model that the engine was built from."
             )
 
     def __call__(self, feeds: Feeds) -> Feeds:
         typed = {name: np.asarray(feeds[name], dtype, order="C") for name, dtype in self._dtypes.items()}
         remedy = "Build it for the shapes of these samples, with --min-shapes and --max-shapes."
-        with self._lock, _explained(f"{self._name}: cannot run", remedy):
+        with self._lock, _explained(f"{self._name} cannot run", remedy):
             self._first_feeds = self._first_feeds or typed
             results = self._runner.infer(typed)
             if absent := [name for name in self._outputs if name not in results]:
                 raise CalibError(
-                    f"{self._name}: has no output {some(absent)}. Give the model that the engine was built from."
+                    f"{self._name} has no output {some(absent)}. Give the model that the engine was built from."
                 )
             # Polygraphy reuses its buffers in the next call.
             return {name: np.array(results[name]) for name in self._outputs}
@@ -89,9 +89,7 @@ def open_engine(path: PathLike, model: Model, outputs: Sequence[str]) -> Iterato
         plan = file.read()
     magic, size, version = _HEADER.unpack_from(plan.ljust(_HEADER.size, b"\xff"))
     if magic not in (_OLD_MAGIC, _MAGIC, _RTX_MAGIC):
-        raise CalibError(
-            f"{path}: is not a TensorRT engine. Give a file that `calib build` or trtexec wrote."
-        )
+        raise CalibError(f"{path} is not a TensorRT engine. Give a file that `calib build` or trtexec wrote.")
     rtx = magic == _RTX_MAGIC
     trt = import_tensorrt(f"The engine {path}", rtx=rtx)
     transcript = new_transcript(trt)
@@ -103,21 +101,21 @@ def open_engine(path: PathLike, model: Model, outputs: Sequence[str]) -> Iterato
     except TypeError:  # pybind11's way of saying that the factory returned null
         engine = None
     if engine is None:
-        # NVIDIA does not promise the header's layout, so it only ever explains a refusal.
+        # NVIDIA does not promise the header's layout, so it is used only to explain a failure.
         if len(plan) < (_HEADER.size if magic == _OLD_MAGIC else size):
-            raise CalibError(f"{path}: is cut off after {len(plan):,} bytes. Copy or build it again.")
+            raise CalibError(f"{path} is cut off after {len(plan):,} bytes. Copy or build it again.")
         if magic != _OLD_MAGIC and not trt.__version__.startswith(f"{dotted(version[:3])}."):
             raise CalibError(
-                f"{path}: was built by version {dotted(version)}, and this is {release_of(trt)}. "
+                f"{path} was built by version {dotted(version)}, and this is {release_of(trt)}. "
                 "Build it again here, or install that version."
             )
         raise CalibError(
             f"{path}: {release_of(trt)} cannot load it: {transcript.cause()}. An engine needs the kind of GPU "
-            "and the TensorRT that it was built for; `calib doctor` shows what is here."
+            "and the TensorRT that it was built for; `calib doctor` shows what is installed."
         )
     # Polygraphy chooses its TensorRT when its backend is first imported.
     _polygraphy("config").USE_TENSORRT_RTX = rtx
-    with _explained(f"{path}: cannot start", "`calib doctor` shows what is here."):
+    with _explained(f"{path} cannot start", "`calib doctor` shows what is installed."):
         runner = _polygraphy("backend.trt").TrtRunner(engine)
         runner.activate()
     try:
@@ -128,7 +126,7 @@ def open_engine(path: PathLike, model: Model, outputs: Sequence[str]) -> Iterato
 
 @contextmanager
 def _explained(what: str, remedy: str) -> Iterator[None]:
-    """Polygraphy's refusals as `CalibError`, and none of its log, which goes to standard output."""
+    """Turn Polygraphy's errors into `CalibError`, and silence its log, which goes to standard output."""
     log = _polygraphy("logger").G_LOGGER
     try:
         with log.verbosity(log.CRITICAL + 1):

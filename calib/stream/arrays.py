@@ -1,4 +1,4 @@
-"""Samples from `.npy` and `.npz` files, each read only when it is wanted, so that a file may be larger than memory."""
+"""Samples from `.npy` and `.npz` files, read lazily so that a file may be larger than memory."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class _Array:
     member: ZipMember | None = None
 
     def row(self, row: int | None) -> NDArray[Any]:
-        """All of it, for None."""
+        """One row, or the whole array if `row` is None."""
         if row is None:
             return self._values(0, self.layout.shape)
         if self.layout.fortran_order:  # Its rows are scattered over the whole file.
@@ -58,7 +58,7 @@ class _Array:
 
 @dataclass(frozen=True)
 class ArrayFile:
-    """One array, or in an `.npz` one an input."""
+    """A single array or, in an `.npz`, one array per input."""
 
     path: Path
     name: str
@@ -73,7 +73,7 @@ class ArrayFile:
             name = self.name if row is None else f"{self.name}[{row}]"
             load: Load = partial(self._load, reading.keys, row)
             if reading.fault:
-                load = failing(f"{name}: {reading.fault}")
+                load = failing(f"{name} {reading.fault}")
             elif any(reading.keys) or self._arrays[""].layout.fortran_order:
                 load = Local(load)
             yield Sample(name, load, label if labels is None else label_in(labels[row or 0]))
@@ -103,5 +103,5 @@ class ArrayFile:
                                 self.path, self.name, layout, member.tell(), ZipMember(self.path, info)
                             )
         if not arrays:
-            raise CalibError(f"{self.name}: holds no arrays. Save one array an input.")
+            raise CalibError(f"{self.name} holds no arrays. Save one array per input.")
         return arrays

@@ -1,4 +1,4 @@
-"""What every source of samples has."""
+"""The interface of a source of samples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +9,13 @@ from calib.stream.sample import Sample
 
 
 class Source(ABC):
-    """`skipped` says what was wrong with each sample that could not even be listed."""
+    """`skipped` holds an error message for each sample that could not be listed."""
 
     has_images = False
     # How the source itself turns data into inputs, in words.
     preprocessing: str | None = None
-    # The error for whoever needs the labels, where several columns could be them.
-    label_doubt: str | None = None
+    # Raised only if labels are needed: the message for a table whose label column is ambiguous.
+    label_error: str | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -23,26 +23,26 @@ class Source(ABC):
 
     @property
     def count(self) -> int | None:
-        """None for data that flows past."""
+        """None for a pipe or an iterable."""
         return None
 
     @property
     def possible_counts(self) -> tuple[int | None, ...]:
-        """Before the model is known, arrays may yet prove to be one sample each."""
+        """Before the model is known, an array may be either a stack of samples or a single one."""
         return (self.count,)
 
     @property
     def files(self) -> Iterator[PathLike]:
-        """All that is read, lists included."""
+        """Every file that is read, including list files."""
         return iter(())
 
     @property
     def passed_over(self) -> Mapping[str, int]:
-        """How many files of each suffix lie in the data's folders without being samples."""
+        """How many files of each suffix were skipped in the data's folders."""
         return {}
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "Source":
-        """The same data, cut into the samples that these inputs take."""
+        """The same data, split into the samples that these inputs take."""
         return self
 
     def of_one_shape(self) -> "Source":
@@ -54,4 +54,4 @@ class Source(ABC):
 
     @abstractmethod
     def identity(self, through: Sample | None = None) -> str:
-        """A digest of the data, or of its part up to a sample, that does not depend on where it lies."""
+        """A digest of the data, or of its part up to a sample, that does not depend on its location."""

@@ -1,4 +1,4 @@
-"""`BatchStream`: which samples, in what batches."""
+"""`BatchStream`, which reads preprocessed samples in batches."""
 
 import copy
 import os
@@ -19,6 +19,7 @@ from calib.stream.fingerprint import describe_function
 from calib.stream.labels import Labels
 from calib.stream.preprocess import PRESET_HELP, Preprocess, PreprocessLike, as_preprocess
 from calib.stream.sample import Label, Sample
+from calib.stream.selection import Selection
 from calib.stream.sources import Data, open_source
 from calib.stream.yolo_dataset import Split, YoloDataset
 
@@ -32,16 +33,19 @@ class BatchStream:
         data: A folder, a list file, a glob, an image, a Netpbm stream (`-` for standard input), an `.npy` or
             `.npz` file, or several of those; an Ultralytics `data.yaml`; text files; an array or a dict of
             arrays; or an iterable of those or of `(x, y)` batches, such as a DataLoader.
-        batch_size: The samples in a batch.
-        max_batches: Where to stop.
+        batch_size: The number of samples per batch. The default is 1, or the model's fixed batch size.
+        max_batches: The most batches to read.
         preprocess: For images: a preset's name, a config file, a `Preprocess` or a function.
-        datadir: Other folders in which to look for the data and for listed names.
-        samples: How many to pick, evenly spread. `first_batch` and `max_batches` then cut a window from those.
-        first_batch: Where to start.
-        shard: The share of that window to take, as (index, count).
-        labels: A label file, or one label a sample.
-        skip_bad: Whether to go on past a sample that cannot be read, or that the model fails on.
-        tokenizer: A Hugging Face `tokenizer.json`, which makes `data` text.
+        datadir: Further folders in which to look for the data and for the files that a list names.
+        samples: How many samples to pick, evenly spread. `first_batch` and `max_batches` apply to those.
+        first_batch: The index of the batch to start at.
+        shard: Which share of the selected samples to take, as (index, count).
+        labels: A label file, or one label per sample.
+        skip_bad: Whether to skip a sample that cannot be read or that the model fails on.
+        tokenizer: A Hugging Face `tokenizer.json`. With it, `data` is read as text.
+
+    Example:
+        stream = calib.BatchStream("images/", batch_size=50, max_batches=10, preprocess="imagenet")
     """
 
     # The sample that `dims` had to decode ahead of its batch.
@@ -71,16 +75,18 @@ class BatchStream:
         self.source = open_source(data, datadirs, skip_bad, tokenizer)
         if self.source.has_images and preprocess is None:
             raise CalibError(
-                f"{self.source.name}: images need preprocessing, and a wrong guess would ruin the table silently. "
+                f"The images in {self.source.name} need preprocessing, which cannot be guessed safely. "
                 f"Choose --preset {PRESET_HELP}; or give --divide, --mean and --std; or --preprocess."
             )
         if preprocess is not None and not self.source.has_images:
             warn(f"{self.source.name}: arrays are fed as they are, so the preprocessing is not applied.")
             preprocess = None
-        self.feeder = Feeder(None if preprocess is None else as_preprocess(preprocess))
-        self.preprocessing, self.pass_size = self.source.preprocessing or _described(self.feeder), 1
+        given = None if preprocess is None else as_preprocess(preprocess)
+        described = describe_function(given) if callable(given) else str(given or "none")
+        self.feeder, self.preprocessing = Feeder(given), self.source.preprocessing or described
+        self.pass_size = 1
         self.max_batches, self.shard, self.skip_bad = max_batches, shard, skip_bad
-        self.stated_batch_size, self._most_samples = batch_size, samples
+        self.stated_batch_size, self._max_samples = batch_size, samples
         self._labels = None if labels is None else Labels(labels)
         if self._labels:
             self._labels.check_count(self.source.possible_counts)
@@ -92,14 +98,14 @@ class BatchStream:
 
     @property
     def batch(self) -> Arrays:
-        """What `next` read last: an array, or a dict of arrays where there are several inputs."""
+        """The batch that `next` read last: an array, or a dict of arrays where there are several inputs."""
         if self._batch is None:
             raise CalibError("The stream has no batch yet. Call next() first.")
-        return _unwrapped(self._batch)
+        return next(iter(self._batch.values())) if len(self._batch) == 1 else self._batch
 
     @property
     def labels(self) -> list[Label]:
-        """Those of `batch`, with None for a sample that has none."""
+        """The labels of `batch`, with None for a sample that has none."""
         self._check_label_column()
         return self._batch_labels
 
@@ -114,7 +120,7 @@ class BatchStream:
         return (self.batch_size, *next(iter(feeds.values())).shape[1:])
 
     def reset(self, first_batch: int = 0) -> None:
-        """Start again, at that batch."""
+        """Restart the stream at the batch with the index `first_batch`."""
         _check_counts(0, first_batch=first_batch)
         self.first_batch, self.batches_read = first_batch, 0
         self._batch_labels: list[Label] = []
@@ -124,7 +130,7 @@ class BatchStream:
         self._cursor: Iterator[Sample] | None = None
 
     def next(self) -> bool:
-        """Read the next batch, and say whether there was one. The last may be short."""
+        """Read the next batch into `batch`; the last may be short. Returns False at the end."""
         if self.max_batches is not None and self.batches_read >= self.max_batches:
             return False
         if not (rows := list(islice(self._decoded(), self.batch_size))):
@@ -135,7 +141,7 @@ class BatchStream:
         return True
 
     def skip(self, batches: int) -> None:
-        """Pass over batches without decoding them. They count neither as read nor toward `max_batches`."""
+        """Skip a number of `batches` without decoding them. They do not count toward `max_batches`."""
         _check_counts(0, batches=batches)
         if self.batches_read == 0:
             self.first_batch += batches
@@ -163,7 +169,7 @@ class BatchStream:
         stream = copy.copy(self)
         stream.feeder = replace(self.feeder, inputs=tuple(inputs))
         if isinstance(stream.feeder.preprocess, Preprocess):
-            _ = stream.feeder.image  # A mismatch is the run's fault, and must not pass for one bad sample.
+            _ = stream.feeder.image  # Raise a mismatch now, or it would look like one bad sample.
         stream.source = self.source.for_inputs(inputs)
         stream._check_label_count()
         example = next(stream.source.samples()) if stream.source.count else None
@@ -173,11 +179,11 @@ class BatchStream:
 
     @property
     def dataset(self) -> YoloDataset | None:
-        """The Ultralytics dataset file that the data is, if it is one. It knows the labels and the classes."""
+        """The Ultralytics dataset, with its labels and class names, if the data is one."""
         return self.source.dataset if isinstance(self.source, Split) else None
 
     def validation(self) -> "BatchStream":
-        """The stream to judge on: a dataset file's `val`, chosen and preprocessed alike; otherwise this one."""
+        """The stream to evaluate on: a dataset file's `val` split with the same options, or else this one."""
         if self.dataset is None:
             self._check_label_column()
             return self
@@ -186,7 +192,7 @@ class BatchStream:
         return stream.for_inputs(self.feeder.inputs)
 
     def with_labels(self, labels: PathLike | Sequence[Label]) -> "BatchStream":
-        """A fresh stream of the same samples, under these labels."""
+        """A fresh stream of the same samples, with these labels."""
         stream = copy.copy(self)
         stream._labels = Labels(labels)
         return stream.for_inputs(self.feeder.inputs)
@@ -198,16 +204,12 @@ class BatchStream:
     @property
     def count(self) -> int | None:
         """How many samples `samples()` yields, where that can be known ahead."""
-        if self.source.count is None:
-            return None
-        picked = range(min(self.source.count, self._most_samples or self.source.count))
-        rounds, rest = divmod(len(picked[self._window(self.max_batches)]), self.pass_size * self.shard[1])
-        return rounds * self.pass_size + min(max(rest - self.shard[0] * self.pass_size, 0), self.pass_size)
+        return self._selection(self.max_batches).count
 
     @property
     def selection(self) -> tuple[int | None, int, int | None]:
-        """How many samples are picked, unless all are; and where the window on those starts and stops."""
-        most, total, window = self._most_samples, self.source.count, self._window(self.max_batches)
+        """The number of samples picked (None for all), and the start and stop of the window on them."""
+        most, total, window = self._max_samples, self.source.count, self._selection(self.max_batches).window
         return None if most and total and most >= total else most, window.start, window.stop
 
     @property
@@ -220,30 +222,19 @@ class BatchStream:
             self._labels.check_count([self.source.count])
 
     def _check_label_column(self) -> None:
-        """Only where labels may be wanted: calibration needs none."""
-        if self.source.label_doubt and not self._labels:
-            raise CalibError(self.source.label_doubt)
+        """Called only where labels are needed, since calibration needs none."""
+        if self.source.label_error and not self._labels:
+            raise CalibError(self.source.label_error)
 
     def _chosen(self, max_batches: int | None, one_shape: bool) -> Iterator[Sample]:
         source = self.source.of_one_shape() if one_shape else self.source
-        numbered: Iterator[tuple[int, Sample]] = enumerate(source.samples())
-        total, most = self.source.count, self._most_samples
-        if most and total and most < total:
-            wanted = {(2 * pick + 1) * total // (2 * most) for pick in range(most)}
-            numbered = (entry for entry in numbered if entry[0] in wanted)
-        window = self._window(max_batches)
-        for index, (position, sample) in enumerate(islice(islice(numbered, most), window.start, window.stop)):
-            if self._is_in_shard(index):
-                label = self._labels.of(sample, position) if self._labels else sample.label
-                yield Sample(sample.name, sample.load, label, index, position, sample.trail)
+        for sample in self._selection(max_batches).of(source.samples()):
+            yield replace(sample, label=self._labels.of(sample)) if self._labels else sample
 
-    def _window(self, max_batches: int | None) -> slice:
+    def _selection(self, max_batches: int | None) -> Selection:
         start = self.first_batch * self.batch_size
-        return slice(start, None if max_batches is None else start + max_batches * self.batch_size)
-
-    def _is_in_shard(self, index: int) -> bool:
-        # A fixed batch is dealt out whole, so that shards run the very passes that one run would.
-        return index // self.pass_size % self.shard[1] == self.shard[0]
+        window = slice(start, None if max_batches is None else start + max_batches * self.batch_size)
+        return Selection(self.source.count, self._max_samples, window, self.shard, self.pass_size)
 
     def _decoded(self) -> Iterator[Decoded]:
         if self._held is not None:
@@ -256,20 +247,11 @@ class BatchStream:
 
     def _skip(self, error: CalibError) -> None:
         self.skipped.append(str(error))
-        warn(f"Skipped {error}")
+        warn(f"Skipped a sample: {error}")
 
 
 def as_stream(data: BatchStream | Data) -> BatchStream:
     return data if isinstance(data, BatchStream) else BatchStream(data)
-
-
-def _described(feeder: Feeder) -> str:
-    given = feeder.preprocess
-    return describe_function(given) if callable(given) else str(given or "none")
-
-
-def _unwrapped(feeds: Feeds) -> Arrays:
-    return next(iter(feeds.values())) if len(feeds) == 1 else feeds
 
 
 def _check_counts(least: int, **counts: int | None) -> None:

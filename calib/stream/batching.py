@@ -19,7 +19,7 @@ Skip = Callable[[CalibError], None]
 
 @dataclass(frozen=True)
 class Batch:
-    """`feeds` has `size` rows: one a sample, then copies that fill a fixed batch."""
+    """`feeds` has `size` rows: one per sample, then copies that fill a fixed batch size."""
 
     samples: tuple[Sample, ...]
     feeds: Feeds
@@ -27,7 +27,7 @@ class Batch:
     geometries: tuple[Geometry | None, ...]
 
     def split(self, outputs: Feeds) -> list[Feeds]:
-        """Each sample's share of the outputs. One that has no batch axis goes whole to every sample."""
+        """Each sample's rows of the outputs. An output with no batch axis is given whole to every sample."""
         arrays = {
             name: np.atleast_1d(array) for name, array in outputs.items() if not isinstance(array, list)
         }
@@ -67,7 +67,7 @@ def grouped(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
 
 
 def decoded(samples: Iterable[Sample], feeder: Feeder, skip: Skip | None) -> Iterator[Decoded]:
-    """A sample that cannot be decoded is an error, unless there is a `skip` to tell."""
+    """Decode each sample. An error is passed to `skip` if there is one, and otherwise raised."""
     for sample in samples:
         try:
             row = feeder.decode(sample)
@@ -91,7 +91,7 @@ def stacked(rows: Sequence[Decoded], size: int | None = None) -> Batch:
             if name not in row.feeds or row.feeds[name].shape != array.shape:
                 found = shape_text(row.feeds[name].shape) if name in row.feeds else f"without '{name}'"
                 raise CalibError(
-                    f"{row.sample.name}: is {found}, but {first.sample.name} in its batch is "
+                    f"{row.sample.name} is {found}, but {first.sample.name} in its batch is "
                     f"{shape_text(array.shape)}. Give the preprocessing a size, or use batches of 1."
                 )
     filled = list(islice(cycle(rows), size))
@@ -103,7 +103,7 @@ def stacked(rows: Sequence[Decoded], size: int | None = None) -> Batch:
 
 
 def batched(rows: Iterable[Decoded], size: int) -> list[Batch]:
-    """Up to `size` rows in the batches that a model takes: one for each shape, and one for each whole input."""
+    """Up to `size` rows as batches: one for each shape, and one for each sample that is a whole input."""
     alike: dict[tuple[tuple[int, ...], ...], list[Decoded]] = {}
     whole = []
     for row in rows:
@@ -115,7 +115,7 @@ def batched(rows: Iterable[Decoded], size: int) -> list[Batch]:
 
 
 def attempted(run: Callable[[Batch], _Item], batch: Batch, skip: Skip | None) -> list[tuple[Batch, _Item]]:
-    """A batch with its result. If the model fails and there is a `skip` to tell, those samples that run alone."""
+    """Run a batch. If the model fails and `skip` is given, retry each sample and keep those that run."""
     try:
         return [(batch, run(batch))]
     except CalibError as error:

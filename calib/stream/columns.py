@@ -1,4 +1,4 @@
-"""Tables as pandas and spreadsheets save them: their delimiter, their titles, and which column is the label."""
+"""CSV and TSV files from pandas and spreadsheets: their delimiter, header and label column."""
 
 import csv
 import re
@@ -12,7 +12,7 @@ from calib._util.text import some
 from calib.errors import CalibError
 from calib.stream.sample import Label
 
-# So many lines decide what a file's columns are.
+# The columns are inferred from this many lines.
 HEAD_LINES = 200
 
 _LABEL_TITLE = re.compile(
@@ -40,6 +40,13 @@ class Columns:
     def listed(self) -> str:
         return some(self.titles, 20) if self.titles else f"untitled, and begin with {some(self.rows[0], 20)}"
 
+    def is_label(self, column: int) -> bool:
+        return is_label_title(self.key(column))
+
+    @property
+    def has_label_title(self) -> bool:
+        return any(map(is_label_title, self.titles))
+
     def is_index(self, column: int) -> bool:
         """Whether it numbers the rows, as pandas does. After a shuffle, only the title tells."""
         cells = self.cells(column)
@@ -49,28 +56,28 @@ class Columns:
             return bool(_INDEX_TITLE.fullmatch(self.key(column)))
         return column == 0 and len(self) > 2 and len(set(cells)) == len(cells)
 
-    def label_column(self, taken: Sequence[int], source: PathLike) -> int | None:
-        """The only column that is left, or else the one with a usual title. Numbers go before names."""
+    def label_column(self, taken: Sequence[int], source: PathLike) -> tuple[int | None, str | None]:
+        """The only remaining column, or the one with a usual title, preferring numbers. Else an error message."""
         left = [column for column in range(len(self)) if column not in taken and self.cells(column)]
         # In `file,index`, the index is a class's.
         if len(left) == 1 and taken and left[0] > max(taken) and self.key(left[0]):
-            return left[0]
+            return left[0], None
         left = [column for column in left if not self.is_index(column)]
-        titled = [column for column in left if is_label_title(self.key(column))]
+        titled = [column for column in left if self.is_label(column)]
         numbered = [column for column in titled if all(map(is_number, self.cells(column)))]
         best = numbered or titled or left
         if len(best) > 1:
-            raise CalibError(
-                f"{source}: any of several columns could be the label. Its columns are {self.listed()}. "
+            return None, (
+                f"{source} has several columns that could be the label. Its columns are {self.listed()}. "
                 "Give the right one, and no other, the title 'label'."
             )
-        return best[0] if best else None
+        return best[0] if best else None, None
 
 
 def delimiter_in(lines: Sequence[str], choices: str = "\t,;|") -> str | None:
-    """The one that gives most rows the same number of cells. `csv.Sniffer` trips over titles and stray rows."""
+    """The delimiter that gives most rows the same number of cells. `csv.Sniffer` trips over titles and stray rows."""
 
-    def merit(delimiter: str) -> tuple[int, int]:
+    def score(delimiter: str) -> tuple[int, int]:
         with suppress(csv.Error, ValueError):
             rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))]
             width, alike = max(Counter(map(len, rows)).items(), key=lambda entry: entry[::-1])
@@ -80,14 +87,14 @@ def delimiter_in(lines: Sequence[str], choices: str = "\t,;|") -> str | None:
 
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])) and stated[1] in choices:
         return stated[1]
-    best = max(choices, key=merit)
-    return best if merit(best)[0] else None
+    best = max(choices, key=score)
+    return best if score(best)[0] else None
 
 
 def csv_rows(
     lines: Iterable[str], delimiter: str, source: PathLike, *, quoted: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, with the line that each begins on."""
+    """The non-empty rows, each with the number of its first line."""
     reader = csv.reader(
         lines,
         delimiter=delimiter,
@@ -102,7 +109,7 @@ def csv_rows(
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
-        raise CalibError(f"{source}, line {number}: is not CSV ({error}). Check its quotes.") from None
+        raise CalibError(f"{source}, line {number} is not CSV ({error}). Check its quotes.") from None
 
 
 def title_key(title: str) -> str:

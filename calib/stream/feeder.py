@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from calib._util.text import some
 from calib._util.usercode import FAILURES, describe_failure
 from calib.errors import CalibError, warn
-from calib.model.inputs import Feeds, InputSpec, fixed_batch, shape_text
+from calib.model.inputs import Feeds, InputSpec, fixed_batch
+from calib.stream.image_input import ImageInput, image_input
 from calib.stream.images import Pixels
 from calib.stream.preprocess import Preprocess
 from calib.stream.resize import Geometry, resized, with_channels
@@ -39,19 +40,6 @@ class Decoded:
 
 
 @dataclass(frozen=True)
-class ImageInput:
-    """How a model takes an image. `axes` spells its layout, such as NCHW, NHWC, CHW or NHW."""
-
-    spec: InputSpec
-    axes: str
-
-    def size_of(self, axis: str) -> int | None:
-        if axis not in self.axes:
-            return 1
-        return self.spec.shape[self.axes.index(axis)] if self.spec.shape else None
-
-
-@dataclass(frozen=True)
 class Feeder:
     """Without `inputs`, images come out as float32 NCHW, and arrays as they are."""
 
@@ -75,14 +63,14 @@ class Feeder:
         content = sample.load()
         if isinstance(content, dict):
             raise CalibError(
-                f"{sample.name}: holds arrays, not an image. Give images and arrays in separate runs."
+                f"{sample.name} holds arrays, not an image. Give images and arrays in separate runs."
             )
         return self._fitted(content)
 
     def normalised(self, pixels: Pixels) -> Feeds:
-        recipe, image = self._recipe, self.image
-        planes = pixels.transpose(2, 0, 1)[:: -1 if recipe.bgr else 1].astype(np.float32, order="C")
-        divide, mean, std = (np.array(each, np.float32).reshape(-1, 1, 1) for each in recipe.numbers)
+        settings, image = self._settings, self.image
+        planes = pixels.transpose(2, 0, 1)[:: -1 if settings.bgr else 1].astype(np.float32, order="C")
+        divide, mean, std = (np.array(each, np.float32).reshape(-1, 1, 1) for each in settings.numbers)
         planes /= divide
         planes -= mean
         planes /= std
@@ -102,48 +90,42 @@ class Feeder:
     @cached_property
     def image(self) -> ImageInput:
         """The input that takes the image. Raises if the preprocessing cannot make it."""
-        specs = [spec for spec in self.inputs if spec.name != _PIXEL_MASK] or [_WITHOUT_MODEL]
-        axes = _image_axes(specs[0].shape) if len(specs) == 1 else None
-        if axes is None:
-            raise CalibError(
-                f"The model takes {', '.join(map(str, specs))}, which is not one grey or colour image. "
-                "Give arrays (.npy, or .npz with one key an input), or --preprocess file.py:function."
-            )
-        image = ImageInput(specs[0], axes)
-        _check_recipe(self._recipe, image)
-        return image
+        specs = [spec for spec in self.inputs if spec.name != _PIXEL_MASK]
+        return image_input(specs or [_WITHOUT_MODEL], self._settings)
 
     def pass_size(self, example: Sample | None) -> int | None:
-        """How many samples the model insists on at once: 1 where a sample is a whole input, as in CHW."""
+        """How many samples the model requires per run. It is 1 where a sample is a whole input, as in CHW."""
         batch = fixed_batch(self.inputs)
         if batch and batch > 1:
             if isinstance(self.preprocess, Preprocess):
                 return batch if self.image.axes.startswith("N") else 1
-            with suppress(CalibError):  # A bad example is reported in its turn.
+            with suppress(CalibError):  # A bad example is reported when it is read.
                 if example and all(array.shape[:1] == (batch,) for array in self.feeds(example).values()):
                     return 1
         return batch
 
     @property
-    def _recipe(self) -> Preprocess:
+    def _settings(self) -> Preprocess:
         assert isinstance(self.preprocess, Preprocess)
         return self.preprocess
 
     def _fitted(self, pixels: Pixels) -> Pixels:
-        recipe, image = self._recipe, self.image
-        channels = image.size_of("C") or (3 if self.inputs or len(max(recipe.numbers, key=len)) > 1 else None)
+        settings, image = self._settings, self.image
+        channels = image.size_of("C") or (
+            3 if self.inputs or len(max(settings.numbers, key=len)) > 1 else None
+        )
         pixels = with_channels(pixels, channels or pixels.shape[2])
         geometry = self._geometry((pixels.shape[0], pixels.shape[1]))
-        return resized(pixels, geometry, fill=recipe.fill, interpolation=recipe.interpolation)
+        return resized(pixels, geometry, fill=settings.fill, interpolation=settings.interpolation)
 
     def _geometry(self, original: tuple[int, int]) -> Geometry:
-        recipe, height, width = self._recipe, self.image.size_of("H"), self.image.size_of("W")
-        if not (recipe.size or height or width):
+        settings, height, width = self._settings, self.image.size_of("H"), self.image.size_of("W")
+        if not (settings.size or height or width):
             return Geometry.of(original, original, "stretch")
-        if recipe.resize == "fit" and height and width:
+        if settings.resize == "fit" and height and width:
             return Geometry.of(original, (height, width), "letterbox-corner")
-        size = recipe.size or (height or original[0], width or original[1])
-        return Geometry.of(original, size, recipe.resize, recipe.crop_fraction, recipe.round_down)
+        size = settings.size or (height or original[0], width or original[1])
+        return Geometry.of(original, size, settings.resize, settings.crop_fraction, settings.round_down)
 
     def _by_function(self, pixels: Pixels, name: str) -> Feeds:
         assert callable(self.preprocess)
@@ -151,12 +133,10 @@ class Feeder:
             result = self.preprocess(with_channels(pixels, 3).copy())
             named = result if isinstance(result, Mapping) else {"": result}
             # Copies, since the function may fill the same array again for the next image.
-            arrays = {key: np.asarray(value).copy() for key, value in named.items()}
+            return {key: np.asarray(value).copy() for key, value in named.items()}
         except FAILURES as error:
-            raise CalibError(
-                f"{name}: the preprocessing function failed: {describe_failure(error)}."
-            ) from error
-        return arrays
+            cause = describe_failure(error)
+            raise CalibError(f"{name}: the preprocessing function failed: {cause}.") from error
 
     def _conformed(self, arrays: Feeds, name: str) -> Feeds:
         keys = [key for key in arrays if key != LABELS_KEY] or list(arrays)
@@ -166,11 +146,9 @@ class Feeder:
             used = keys_for(self.inputs, arrays)
             feeds = {spec.name: _as_input(arrays[key], spec, self.inputs) for spec, key in used.items()}
         except CalibError as error:
-            raise CalibError(f"{name}: {error}") from None
+            raise CalibError(f"{name} {error}") from None
         if unused := [key for key in keys if key not in used.values()]:
-            warn(
-                f"Ignoring the data under {some(unused)}: the model has no such input, or has a constant there."
-            )
+            warn(f"Ignoring the data under {some(unused)}, because the model has no such input.")
         return feeds
 
 
@@ -189,39 +167,3 @@ def _as_input(array: NDArray[Any], spec: InputSpec, inputs: tuple[InputSpec, ...
         if not kept.all():
             raise CalibError(f"holds values that do not fit the input {spec}. Check how they were made.")
     return cast
-
-
-def _image_axes(shape: tuple[int | None, ...] | None) -> str | None:
-    if shape is None:
-        return "NCHW"
-    if len(shape) == 4:
-        if shape[1] in (1, 3):
-            return "NCHW"
-        return "NHWC" if shape[3] in (1, 3) else "NCHW" if shape[1] is None else None
-    if len(shape) == 3:
-        return "CHW" if shape[0] == 3 else "HWC" if shape[2] == 3 else "NHW"
-    return None
-
-
-def _check_recipe(recipe: Preprocess, image: ImageInput) -> None:
-    spec, (divide, mean, std) = image.spec, recipe.numbers
-    if image.size_of("C") == 1 and max(map(len, recipe.numbers)) > 1:
-        raise CalibError(
-            f"The input {spec} is grey, but the preprocessing has three channels. Give one number each."
-        )
-    if spec.dtype.kind in "iu":
-        lowest, highest = np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max
-        if (divide, std) != ((1,), (1,)) or not all(
-            m.is_integer() and lowest <= -m <= highest - 255 for m in mean
-        ):
-            shift = " --mean 128" if highest < 255 else ""
-            raise CalibError(
-                f"The input {spec} takes whole numbers, and these would not fit. Use --preset raw{shift}."
-            )
-    if recipe.size and recipe.resize != "fit":
-        stated = (image.size_of("H"), image.size_of("W"))
-        if any(fixed not in (None, size) for fixed, size in zip(stated, recipe.size, strict=True)):
-            raise CalibError(
-                f"The preprocessing makes images of {shape_text(recipe.size)}, but the input is {spec}. "
-                "Give that size with --size HxW, or none."
-            )

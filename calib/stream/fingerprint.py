@@ -1,4 +1,4 @@
-"""Tells one of the user's functions from another, so that their statistics are never merged."""
+"""Fingerprints a user's function, so that statistics made with different functions are never merged."""
 
 import hashlib
 import inspect
@@ -9,18 +9,18 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-_MOST_OBJECTS, _DEEPEST = 100_000, 40
-# A larger array is hashed as it lies in memory.
-_MOST_LISTED = 2**20
+_MAX_OBJECTS, _MAX_DEPTH = 100_000, 40
+# A larger array is hashed as raw bytes.
+_MAX_LISTED = 2**20
 
 
 def describe_function(function: Callable[..., Any]) -> str:
     """Its name, and a digest that changes with its code and with the state that it can be seen to use."""
     name = getattr(function, "__name__", type(function).__name__)
-    return f"function {name} ({hashlib.sha256(repr(_essence(function, {}, 0)).encode()).hexdigest()[:8]})"
+    return f"function {name} ({hashlib.sha256(repr(_fingerprint(function, {}, 0)).encode()).hexdigest()[:8]})"
 
 
-def _essence(thing: Any, seen: dict[int, Any], depth: int) -> object:
+def _fingerprint(thing: Any, seen: dict[int, Any], depth: int) -> object:
     """What stays the same from process to process: no addresses, and libraries' code by name only."""
     if isinstance(thing, str | bytes | int | float | None):
         return thing
@@ -29,12 +29,12 @@ def _essence(thing: Any, seen: dict[int, Any], depth: int) -> object:
     is_library = isinstance(thing, ModuleType) or (
         isinstance(thing, type) and not _is_users(thing.__module__)
     )
-    if is_library or id(thing) in seen or len(seen) > _MOST_OBJECTS or depth > _DEEPEST:
+    if is_library or id(thing) in seen or len(seen) > _MAX_OBJECTS or depth > _MAX_DEPTH:
         return getattr(thing, "__name__", None)
     seen[id(thing)] = thing  # Kept, or a later object might get its address.
     if isinstance(thing, set | frozenset):
-        return sorted(repr(_essence(each, dict(seen), depth + 1)) for each in thing)
-    return [_essence(part, seen, depth + 1) for part in _parts(thing)]
+        return sorted(repr(_fingerprint(each, dict(seen), depth + 1)) for each in thing)
+    return [_fingerprint(part, seen, depth + 1) for part in _parts(thing)]
 
 
 def _parts(thing: Any) -> list[Any]:
@@ -64,7 +64,7 @@ def _parts(thing: Any) -> list[Any]:
 def _state(thing: Any) -> Any:
     """What pickle would keep of it, which covers slots and paths, and leaves out a logger's many links."""
     if not (callable(thing) and hasattr(thing, "__dict__")):
-        with suppress(Exception):  # Each type that does not pickle says so in its own way.
+        with suppress(Exception):  # Unpicklable types raise many kinds of exception.
             reduced = thing.__reduce_ex__(4)
             if not isinstance(reduced, str) and not inspect.isbuiltin(thing):
                 return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
@@ -72,7 +72,7 @@ def _state(thing: Any) -> Any:
 
 
 def _values(array: Any) -> object:
-    if getattr(array, "nbytes", 0) > _MOST_LISTED:
+    if getattr(array, "nbytes", 0) > _MAX_LISTED:
         with suppress(AttributeError, TypeError):
             plain = array.detach().cpu().numpy() if hasattr(array, "detach") else array
             return tuple(plain.shape), hashlib.sha256(plain.tobytes()).digest()
@@ -96,7 +96,7 @@ def _source(function: FunctionType) -> str:
 def _enclosed(function: FunctionType) -> list[Any]:
     values = []
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It has no value yet.
+        with suppress(ValueError):  # The cell is still empty.
             values.append(cell.cell_contents)
     return values
 

@@ -5,10 +5,12 @@ import heapq
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from calib._util.files import PathLike
+from calib._util.text import some
 from calib.errors import CalibError, warn
 from calib.stream.arrays import ARRAY_SUFFIXES
 from calib.stream.images import IMAGE_SUFFIXES
@@ -25,7 +27,7 @@ def suffix_of(path: str) -> str:
 
 
 def walk(folder: Path, *, files_first: bool = False, seen: set[str] | None = None) -> Iterator[str]:
-    """Files below `folder`, by name. Hidden ones are passed over: macOS leaves a `._x.jpg` beside each image."""
+    """Files below `folder`, by name. Hidden ones are skipped: macOS leaves a `._x.jpg` beside each image."""
     seen = set() if seen is None else seen
     if (real := os.path.realpath(folder)) in seen:
         return
@@ -101,3 +103,11 @@ def samples_among(files: Iterable[str], passed_over: Counter[str]) -> Iterator[s
             passed_over[suffix_of(arrays.pop())] += 1
         else:
             yield arrays.pop()
+
+
+def name_for(paths: Sequence[PathLike]) -> str:
+    return " ".join(map(str, paths)) if len(paths) < 4 else some([str(path) for path in paths], 3)
+
+
+def locate(path: PathLike, datadirs: Sequence[PathLike]) -> Path | None:
+    return next(filter(os.path.exists, [Path(path), *(Path(folder) / path for folder in datadirs)]), None)

@@ -17,28 +17,12 @@ from calib.stream.other_kinds import kind_of
 Pixels = NDArray[Any]
 
 NETPBM_SUFFIXES = (".ppm", ".pgm", ".pnm")
-IMAGE_SUFFIXES = (
-    *NETPBM_SUFFIXES,
-    *(
-        ".jpg",
-        ".jpeg",
-        ".png",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".gif",
-        ".pbm",
-        ".jfif",
-        ".jp2",
-        ".avif",
-        ".tga",
-    ),
-)
-# Named, because some of Pillow's other decoders start programs: EPS runs Ghostscript.
+_OTHER_SUFFIXES = ".jpg .jpeg .png .bmp .tif .tiff .webp .gif .pbm .jfif .jp2 .avif .tga"
+IMAGE_SUFFIXES = (*NETPBM_SUFFIXES, *_OTHER_SUFFIXES.split())
+# An allow-list, because some of Pillow's other decoders start programs: EPS runs Ghostscript.
 _COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
 _RARE_FORMATS = ("TIFF", "WEBP", "JPEG2000", "AVIF", "TGA")
-_TURN_FOR_ORIENTATION = {
+_TRANSPOSE_FOR_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -50,7 +34,7 @@ _TURN_FOR_ORIENTATION = {
 
 
 def read_image(path: PathLike, name: str) -> Pixels:
-    """A file's first image. Its kind is told by its content, not by its suffix."""
+    """A file's first image. Its format is detected from its content, not its suffix."""
     with reading(path, name) as file:
         if file.peek(2)[:2] in netpbm.MAGICS:
             return netpbm.decode(*next(netpbm.frames(file, name)), name)
@@ -62,16 +46,13 @@ def read_image(path: PathLike, name: str) -> Pixels:
             raise
         except UnidentifiedImageError:
             file.seek(0)
-            cause = (
-                kind_of(Path(path), file.read(64))
-                or "is not an image in a known format. Replace it, or pass --skip-bad."
-            )
-            raise CalibError(f"{name}: {cause}") from None
+            unknown = "is not an image in a known format. Replace it, or pass --skip-bad."
+            raise CalibError(f"{name} {kind_of(Path(path), file.read(64)) or unknown}") from None
         except Image.DecompressionBombError as error:
-            raise CalibError(f"{name}: is above the limit on pixels ({error}) Shrink or tile it.") from error
+            raise CalibError(f"{name} is above the limit on pixels ({error}) Shrink or tile it.") from error
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise CalibError(
-                f"{name}: is damaged or cut off ({error}). Replace it, or pass --skip-bad."
+                f"{name} is damaged or cut off ({error}). Replace it, or pass --skip-bad."
             ) from error
 
 
@@ -90,17 +71,18 @@ def _opened(file: Any) -> Image.Image:
 
 def _upright(image: Image.Image) -> Image.Image:
     """Not `ImageOps.exif_transpose`, which writes all tags anew and so fails on any odd one."""
-    image.load()  # This turns a TIFF, and drops its tag.
-    with suppress(
-        KeyError, SyntaxError, ValueError, struct.error
-    ):  # There is no tag, or the EXIF is unreadable.
-        return image.transpose(_TURN_FOR_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]])
+    image.load()  # This rotates a TIFF, and drops its tag.
+    # There may be no tag, or the EXIF may be unreadable.
+    with suppress(KeyError, SyntaxError, ValueError, struct.error):
+        return image.transpose(_TRANSPOSE_FOR_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]])
     return image
 
 
 def _pixels(image: Image.Image, name: str) -> Pixels:
     if image.mode in ("I", "F"):
-        raise CalibError(f"{name}: its 32-bit pixels have no agreed scale. Save the samples as .npy arrays.")
+        raise CalibError(
+            f"{name} has 32-bit pixels, which have no standard scale. Save the samples as .npy arrays."
+        )
     if image.mode.startswith("I;16"):
         return (np.asarray(image) / 257).astype(np.float32)[..., np.newaxis]
     if image.mode in ("P", "PA"):

@@ -1,4 +1,4 @@
-"""Arrays from Python: at hand, where they behave as files do, or from an iterable such as a DataLoader."""
+"""Arrays from Python: in memory, where they behave like files, or from an iterable such as a DataLoader."""
 
 import copy
 import hashlib
@@ -18,7 +18,7 @@ from calib.stream.sample import Held, Label, Sample, failing, label_in
 from calib.stream.splitting import LABELS_KEY, Reading, Splitter
 
 
-class HeldArrays(Source):
+class InMemoryArrays(Source):
     """An array, a dict of arrays, or a list of those. Nothing is copied."""
 
     def __init__(self, items: Sequence[Any], inputs: Sequence[InputSpec] | None = None) -> None:
@@ -35,8 +35,8 @@ class HeldArrays(Source):
         is_open = not self._inputs and any(isinstance(item, list | tuple) for item in self._items)
         return (None,) if is_open else (self.count, len(self._items))
 
-    def for_inputs(self, inputs: Sequence[InputSpec]) -> "HeldArrays":
-        return HeldArrays(self._items, inputs)
+    def for_inputs(self, inputs: Sequence[InputSpec]) -> "InMemoryArrays":
+        return InMemoryArrays(self._items, inputs)
 
     def samples(self) -> Iterator[Sample]:
         return (sample for item in self._read for sample, _ in item.samples())
@@ -55,7 +55,7 @@ class HeldArrays(Source):
         return [_Item.of(item, number, splitter) for number, item in enumerate(self._items)]
 
 
-class FlowingArrays(Source):
+class IterableArrays(Source):
     """An iterable, with no length known ahead. Its identity covers what has been read so far."""
 
     def __init__(self, items: Iterable[Any]) -> None:
@@ -64,14 +64,14 @@ class FlowingArrays(Source):
         self._inputs: Sequence[InputSpec] = ()
         self._digest = hashlib.sha256()
 
-    def for_inputs(self, inputs: Sequence[InputSpec]) -> "FlowingArrays":
+    def for_inputs(self, inputs: Sequence[InputSpec]) -> "IterableArrays":
         source = copy.copy(self)
         source._inputs = inputs
         return source
 
     def samples(self) -> Iterator[Sample]:
         if next(self._passes) and isinstance(self._items, Iterator):
-            raise CalibError("A generator can be read only once, and this needs the data again. Give a list.")
+            raise CalibError("A generator can be read only once, but the data is needed twice. Give a list.")
         self._digest = hashlib.sha256()
         splitter = Splitter(self._inputs, is_alone=False)
         for number, given in enumerate(self._items):
@@ -79,10 +79,10 @@ class FlowingArrays(Source):
             for sample, arrays in copy.deepcopy(_Item.of(given, number, splitter)).samples():
                 for array in arrays.values():
                     self._digest.update(array.tobytes())
-                yield replace(sample, trail=self._digest.hexdigest())
+                yield replace(sample, digest=self._digest.hexdigest())
 
     def identity(self, through: Sample | None = None) -> str:
-        return through.trail if through else self._digest.hexdigest()
+        return through.digest if through else self._digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class _Item:
         if _is_several(inputs):
             if len(inputs) != len(names):
                 raise CalibError(
-                    f"{name}: holds {len(inputs)} arrays, which is neither one for each input nor those and their "
+                    f"{name} holds {len(inputs)} arrays, which is neither one for each input nor those and their "
                     "labels. Stack samples into one array, or yield a dict by input name."
                 )
             inputs = dict(zip(names, inputs, strict=True))
@@ -110,7 +110,7 @@ class _Item:
             arrays = {key: _as_array(value) for key, value in named.items()}
         except (TypeError, ValueError, RuntimeError) as error:
             raise CalibError(
-                f"{name}: is not an array ({error}). Yield one array, or a dict by input name."
+                f"{name} is not an array ({error}). Yield one array, or a dict by input name."
             ) from error
         reading = splitter.reading({key: array.shape for key, array in arrays.items()}, name)
         if targets is None and len(arrays) > 1:
@@ -121,7 +121,7 @@ class _Item:
         for row in range(self.reading.count):
             name, part = f"{self.name}, sample {row}", ... if self.reading.rows is None else (row, ...)
             arrays = {key: self.arrays[key][part] for key in self.reading.keys}
-            load = failing(f"{name}: {self.reading.fault}") if self.reading.fault else Held(arrays)
+            load = failing(f"{name} {self.reading.fault}") if self.reading.fault else Held(arrays)
             yield Sample(name, load, self.labels[row] if self.labels else None), arrays
 
 
@@ -137,7 +137,7 @@ def _inputs_and_targets(given: Any, inputs: int) -> tuple[Any, Any]:
         if len(first) == 1 and (isinstance(first[0], Mapping) or _is_several(first[0])):
             return first[0], last
         if len(first) == inputs and _is_several(first):
-            # Two arrays that are alike may as well be two samples, and one would be lost.
+            # Two arrays of one shape and type may be two samples, so neither is taken for labels.
             kinds = [
                 (getattr(each, "shape", None), getattr(each, "dtype", None)) for each in (first[0], last)
             ]
@@ -156,8 +156,5 @@ def _labels_in(targets: Any, samples: int) -> list[Label]:
         values = _as_array(targets)
     except (TypeError, ValueError, RuntimeError):
         return []
-    return (
-        list(map(label_in, values.ravel()))
-        if values.size == samples and values.dtype.kind in "biufUS"
-        else []
-    )
+    are_labels = values.size == samples and values.dtype.kind in "biufUS"
+    return list(map(label_in, values.ravel())) if are_labels else []

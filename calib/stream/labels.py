@@ -1,4 +1,4 @@
-"""Class labels that are given beside the data."""
+"""Class labels that are given separately from the data."""
 
 import os
 from collections import defaultdict
@@ -15,7 +15,7 @@ from calib.stream.sample import Label, Sample
 
 
 class Labels:
-    """Labels from a file of names and labels, or else one a sample in order, from a file or a sequence."""
+    """Labels from a file of names and labels, or else one per sample in order, from a file or a sequence."""
 
     def __init__(self, source: PathLike | Sequence[Label]) -> None:
         self._by_name: dict[str, Label] = {}
@@ -23,35 +23,31 @@ class Labels:
             self._source, self._in_order = "labels", list(source)
             return
         self._source, file = str(source), NamedRows(source)
-        if file.label_doubt:
-            raise CalibError(file.label_doubt)
-        rows = [row for row in file if not row.text.startswith(("#", "sep="))]
+        if file.label_error:
+            raise CalibError(file.label_error)
+        rows = [row for row in file if not row.is_comment]
         self._in_order = []
         if not any(row.name for row in rows):
             self._in_order = [as_label(row.text) if row.is_plain else row.label for row in rows]
             return
         for number, _, name, label, _ in rows:
             if not name or label is None:
-                raise CalibError(f"{source}, line {number}: has no label. Write a name, then its label.")
-            if (
-                self._by_name.setdefault(
-                    PurePath(normalize("NFC", name).replace("\\", "/")).as_posix(), label
-                )
-                != label
-            ):
-                raise CalibError(f"{source}, line {number}: gives '{name}' a second label. Keep one.")
+                raise CalibError(f"{source}, line {number} has no label. Write a file name, then its label.")
+            key = PurePath(normalize("NFC", name).replace("\\", "/")).as_posix()
+            if self._by_name.setdefault(key, label) != label:
+                raise CalibError(f"{source}, line {number} gives '{name}' a second label. Keep one.")
 
     def check_count(self, possible: Sequence[int | None]) -> None:
-        """`possible` are the numbers of samples that the data may have. None is any."""
+        """`possible` are the numbers of samples that the data may have. None allows any."""
         if not self._by_name and None not in possible and len(self._in_order) not in possible:
             raise CalibError(
-                f"{self._source}: has {len(self._in_order):,} labels for {possible[0]:,} samples. "
-                "Give one a sample, or put a file name before each label."
+                f"{self._source} has {len(self._in_order):,} labels for {possible[0]:,} samples. "
+                "Give one per sample, or put a file name before each label."
             )
 
-    def of(self, sample: Sample, position: int) -> Label:
-        if position < len(self._in_order):
-            return self._in_order[position]
+    def of(self, sample: Sample) -> Label:
+        if sample.position < len(self._in_order):
+            return self._in_order[sample.position]
         parts = Path(normalize("NFC", str(Path(sample.name).absolute()))).parts
         tails = [PurePath(*parts[start:]) for start in range(len(parts))]
         names = [name.as_posix() for tail in tails for name in (tail, tail.parent / tail.stem)]
@@ -68,16 +64,16 @@ class Labels:
                     return label
                 break
         raise CalibError(
-            f"{self._source}: has no label for {sample.name}. Each line needs a name, and then only its label."
+            f"{self._source} has no label for {sample.name}. Each line needs a name, and then only its label."
         )
 
     def _is_renamed(self, folder: Sequence[str], candidates: Collection[str]) -> bool:
-        """Not if `train/1.jpg` is all there is for `val/1.jpg`, while other names do begin with `val`."""
+        """Whether the folder was renamed. `train/1.jpg` must not label `val/1.jpg` if other names use `val`."""
         return len(candidates) == 1 and not (folder and folder[-1] in self._folder_names)
 
     @cached_property
     def _by_tail(self) -> dict[str, dict[str, Label]]:
-        """Each name's last parts, and its label under the folder before those."""
+        """Maps each suffix of a path to its labels, keyed by the rest of that path."""
         tails: dict[str, dict[str, Label]] = defaultdict(dict)
         for name, label in self._by_name.items():
             parts = name.split("/")

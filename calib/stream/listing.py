@@ -1,4 +1,4 @@
-"""Data in files, which can be listed, counted and checked ahead."""
+"""Data in files, which can be listed, counted and checked before any is decoded."""
 
 import copy
 import hashlib
@@ -13,20 +13,19 @@ from itertools import accumulate, chain
 from pathlib import Path
 
 from calib._util.files import PathLike, reading
-from calib._util.text import counted, some
+from calib._util.text import counted
 from calib.errors import CalibError, warn
 from calib.model.inputs import InputSpec
 from calib.stream import netpbm
 from calib.stream.arrays import ARRAY_SUFFIXES, ArrayFile
 from calib.stream.base import Source
-from calib.stream.folders import matches, samples_among, suffix_of, walk
+from calib.stream.folders import locate, matches, name_for, samples_among, suffix_of, walk
 from calib.stream.images import IMAGE_SUFFIXES, NETPBM_SUFFIXES, read_frame, read_image
-from calib.stream.lists import ListFile
+from calib.stream.lists import ListFile, is_list
 from calib.stream.other_kinds import kind_of, media_message
 from calib.stream.sample import Label, Sample
 from calib.stream.splitting import Reading, Shape, Splitter
 
-LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
 # How many files, and how much of each, go into the identity beside all names and sizes.
 _FINGERPRINTED_FILES, _FINGERPRINTED_BYTES = 32, 2**20
 
@@ -37,7 +36,7 @@ _Shapes = tuple[tuple[str, Shape], ...]
 class Files(Source):
     """Folders, globs, lists, images and arrays. Listing checks all that can be checked without decoding.
 
-    A file costs its name, and a slot in a few lists whose values it shares with others.
+    There may be millions of files, so their names and sizes are packed into flat arrays.
     """
 
     def __init__(self, paths: Sequence[PathLike], datadirs: Sequence[PathLike], skip_bad: bool) -> None:
@@ -138,9 +137,9 @@ class Files(Source):
         if found is None or found.is_dir():
             files = matches(str(path)) if found is None else walk(found)
             yield from ((file, None) for file in samples_among(files, self._passed_over))
-        elif _is_list(found):
+        elif is_list(found):
             listed = ListFile(found, datadirs)
-            self.label_doubt = self.label_doubt or listed.label_doubt
+            self.label_error = self.label_error or listed.label_error
             yield from listed.entries(self._reject)
         else:
             yield str(found), None
@@ -150,11 +149,11 @@ class Files(Source):
         content: _Frames | _Shapes | None = None
         with reading(name) as file:
             if not (size := os.fstat(file.fileno()).st_size):
-                raise CalibError(f"{name}: is empty. Replace it, or pass --skip-bad.")
+                raise CalibError(f"{name} is empty. Replace it, or pass --skip-bad.")
             if suffix in ARRAY_SUFFIXES:
                 shapes = tuple(ArrayFile(Path(name), name).shapes.items())
                 content, _ = self._first_with.setdefault(shapes, (shapes, name))
-            elif (suffix in NETPBM_SUFFIXES or suffix not in IMAGE_SUFFIXES) and _is_netpbm(file):
+            elif (suffix in NETPBM_SUFFIXES or suffix not in IMAGE_SUFFIXES) and netpbm.is_netpbm(file):
                 content = self._frames(file, name)
         self.has_images |= suffix not in ARRAY_SUFFIXES
         base_name = os.path.basename(name)  # noqa: PTH119
@@ -173,7 +172,7 @@ class Files(Source):
         except CalibError as error:
             if not frames:
                 raise
-            self._reject(error)  # The whole images before the damage still count.
+            self._reject(error)  # The complete images before the damage still count.
         return frames if len(frames) > 1 else None
 
     def _reject(self, error: CalibError) -> None:
@@ -183,45 +182,16 @@ class Files(Source):
 
     def _report_gaps(self) -> None:
         unread = [
-            f"Passed over {counted(number, f'{suffix} file')}: each {message}"
+            f"calib skipped {counted(number, f'{suffix} file')}: each {message}"
             for suffix, number in self._passed_over.most_common()
             if (message := media_message(suffix))
         ]
         if not self._contents:
-            cause = f"The first of {len(self.skipped)} bad ones: {self.skipped[0]}" if self.skipped else ""
+            cause = f"The first of {len(self.skipped)} errors: {self.skipped[0]}" if self.skipped else ""
             if not cause and self._passed_over:
                 suffix, number = self._passed_over.most_common(1)[0]
                 kind = kind_of(Path(f"file{suffix}"), b"\0") or "is of another kind."
                 cause = f"It has {counted(number, f'{suffix} file'.strip())}: each {kind}"
-            raise CalibError(f"{self.name}: holds no usable images or arrays. {cause or 'Check the path.'}")
+            raise CalibError(f"{self.name} holds no usable images or arrays. {cause or 'Check the path.'}")
         for message in unread:
             warn(f"{self.name}: {message}")
-
-
-def name_for(paths: Sequence[PathLike]) -> str:
-    return " ".join(map(str, paths)) if len(paths) < 4 else some([str(path) for path in paths], 3)
-
-
-def locate(path: PathLike, datadirs: Sequence[PathLike]) -> Path | None:
-    return next(filter(os.path.exists, [Path(path), *(Path(folder) / path for folder in datadirs)]), None)
-
-
-def _is_list(path: Path) -> bool:
-    """Raises for a file that is no list, image or array."""
-    suffix = path.suffix.lower()
-    if suffix in (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES) or path.is_fifo():
-        return suffix in LIST_SUFFIXES
-    with reading(path) as file:
-        start = file.peek(64)[:64]
-        if suffix not in LIST_SUFFIXES and (
-            _is_netpbm(file) or start.startswith((b"\xff\xd8\xff", b"\x89PNG"))
-        ):
-            return False
-    if kind := kind_of(path, start):
-        raise CalibError(f"{path}: {kind}")
-    return True
-
-
-def _is_netpbm(file: BufferedReader) -> bool:
-    start = file.peek(8).removeprefix(b"\xef\xbb\xbf")
-    return start[:2] in netpbm.MAGICS and not start[2:3].isalnum()

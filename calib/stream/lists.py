@@ -6,58 +6,61 @@ from itertools import chain, islice
 from pathlib import Path
 from unicodedata import normalize
 
-from calib._util.files import PathLike
+from calib._util.files import PathLike, reading
 from calib.errors import CalibError, notify
 from calib.stream.columns import HEAD_LINES, unquoted
 from calib.stream.named_rows import NamedRows, Row
+from calib.stream.netpbm import is_netpbm
+from calib.stream.other_kinds import kind_of
 from calib.stream.sample import Label
-from calib.stream.titles import SUFFIXES
+from calib.stream.titles import SUFFIXES, has_names
+
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
 
 
 class ListFile:
-    """Names are looked up beside the list, then in each data folder, then here."""
+    """Names are looked up beside the list, then in each data folder, then in the working directory."""
 
     def __init__(self, path: PathLike, datadirs: Sequence[PathLike]) -> None:
         self._path = path
         self._folders = list(dict.fromkeys([Path(path).parent, *map(Path, datadirs), Path()]))
-        # What the names begin with that is no longer there.
+        # A leading folder in the names that no longer exists.
         self._old_folder = ""
         self._rows = NamedRows(path, lambda name: self._find(name) is not None)
-        self.label_doubt = self._rows.label_doubt
+        self.label_error = self._rows.label_error
 
     def entries(self, reject: Callable[[CalibError], None]) -> Iterator[tuple[str, Label]]:
         rows = iter(self._rows)
         head = list(islice(rows, HEAD_LINES))
         if not any(map(self._entry, head)):
-            self._explain([row for row in head if not _is_comment(row)])
+            self._diagnose([row for row in head if not row.is_comment])
         for row in chain(head, rows):
             if entry := self._entry(row):
                 yield entry
-            elif not _is_comment(row):
+            elif not row.is_comment:
                 places = " or ".join(repr(str(folder)) for folder in self._folders)
+                name = row.name if row.name and has_names([row.name]) else row.text
+                cause = f"{self._path}, line {row.number}: there is no file '{name}' in {places}."
                 reject(
-                    CalibError(
-                        f"{self._path}, line {row.number}: no file '{row.text if row.is_plain else row.name}' in "
-                        f"{places}. Fix the line, name its folder with --datadir, or pass --skip-bad."
-                    )
+                    CalibError(f"{cause} Fix the line, name its folder with --datadir, or pass --skip-bad.")
                 )
 
     def _entry(self, row: Row) -> tuple[str, Label] | None:
         """A name may hold spaces and commas, so a plain line is tried as one name first."""
-        if row.is_plain and (file := self._find(unquoted(row.text))):
-            return file, None
-        file = self._find(row.name or "")
-        return (file, row.label) if file else None
+        readings = [(unquoted(row.text), None)] * row.is_plain + [(row.name or "", row.label)]
+        if has_names([row.name or ""]) and not has_names([row.text]):  # Failed look-ups are slow.
+            readings.reverse()
+        return next(((file, label) for name, label in readings if (file := self._find(name))), None)
 
-    def _explain(self, rows: Sequence[Row]) -> None:
-        """Of first rows that name no file: their folder may have been renamed, or they may be no names."""
+    def _diagnose(self, rows: Sequence[Row]) -> None:
+        """If the first rows name no file, check whether their folder was renamed or they are sentences."""
         for row in rows[:8]:
             name = (row.name or unquoted(row.text)).replace("\\", "/")
             for end in [place + 1 for place, character in enumerate(name) if character == "/"][:64]:
                 self._old_folder = name[:end]
                 if self._entry(row):
                     notify(
-                        f"{self._path}: its folder '{name[:end]}' is gone, so names are looked up without it."
+                        f"{self._path}: its folder '{name[:end]}' does not exist, so names are looked up without it."
                     )
                     return
         self._old_folder = ""
@@ -66,7 +69,7 @@ class ListFile:
         )
         if 2 * sentences > len(rows):
             raise CalibError(
-                f"{self._path}: holds sentences, not the names of files. To calibrate on text, pass the model's "
+                f"{self._path} holds sentences, not the names of files. To calibrate on text, pass the model's "
                 "tokenizer with --tokenizer tokenizer.json."
             )
 
@@ -83,5 +86,16 @@ class ListFile:
         return None
 
 
-def _is_comment(row: Row) -> bool:
-    return row.text.startswith(("#", "sep="))
+def is_list(path: Path) -> bool:
+    """Raises for a file that is not a list, an image or an array."""
+    suffix = path.suffix.lower()
+    if suffix in SUFFIXES or path.is_fifo():
+        return suffix in LIST_SUFFIXES
+    with reading(path) as file:
+        start = file.peek(64)[:64]
+        is_image = is_netpbm(file) or start.startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    if is_image and suffix not in LIST_SUFFIXES:
+        return False
+    if kind := kind_of(path, start):
+        raise CalibError(f"{path} {kind}")
+    return True

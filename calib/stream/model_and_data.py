@@ -30,14 +30,18 @@ def model_and_stream(
 
 
 def to_onnx(module: TorchModule, data: BatchStream | Data, path: PathLike) -> Path:
-    """Save the float ONNX model that `collect`, `tune` and the rest make of a module, and return its path.
+    """Export a PyTorch module to the same float ONNX model that `collect` and `tune` make of it.
 
     A table names this model's tensors, so it is the one to give to `export` and to TensorRT.
 
     Args:
         module: A `torch.nn.Module`.
-        data: As for `collect`. Its first batch is the example for the export.
+        data: As for `collect`. Its first batch is the example input for the export.
         path: The file to write. Weights of over 2 GB go to `path` + ".data".
+    Returns:
+        The path of the model.
+    Example:
+        calib.to_onnx(module, loader, "model.onnx")
     """
     if not is_module(module):
         raise CalibError(
@@ -49,7 +53,7 @@ def to_onnx(module: TorchModule, data: BatchStream | Data, path: PathLike) -> Pa
 
 
 def _first_batch(data: BatchStream | Data) -> tuple[Any, BatchStream | Data]:
-    """The batch, and the data with that batch still to come."""
+    """The first batch, and the data to use from now on, which still includes that batch."""
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
         return data, data
     if isinstance(data, Iterable) and not isinstance(data, BatchStream | str):

@@ -1,4 +1,4 @@
-"""What list files and label files share: rows that have a file's name, a label, or both."""
+"""Parses list files and label files, whose rows hold a file name, a label, or both."""
 
 import re
 from collections import Counter
@@ -8,43 +8,25 @@ from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from calib._util.files import PathLike, file_lines
-from calib.errors import CalibError
-from calib.stream.columns import (
-    HEAD_LINES,
-    Columns,
-    as_label,
-    csv_rows,
-    delimiter_in,
-    is_label_title,
-    is_number,
-    unquoted,
-)
+from calib.errors import CalibError, notify
+from calib.stream import titles
+from calib.stream.columns import HEAD_LINES, Columns, as_label, csv_rows, delimiter_in, is_number, unquoted
 from calib.stream.sample import Label
-from calib.stream.titles import (
-    SUFFIXES,
-    IsFile,
-    are_titles,
-    is_remark,
-    is_totals,
-    lone_title,
-    name_column,
-    title_row,
-)
 
 _SEPARATORS = " \t,;\xa0"
-# A name ends at its extension, else at a column's end, else before a whole number. A bare space will not do
-# before other text, or a missing "cat copy.png" would be read as "cat", labelled "copy.png".
+# A name ends at its extension, else at a delimiter, else before an integer. A space before other text is not
+# enough, or a missing "cat copy.png" would be read as "cat" with the label "copy.png".
 _NAME_AND_LABEL = (
-    re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))})[\"']?)[{_SEPARATORS}](.+)"),
+    re.compile(rf"(.+?(?:{'|'.join(map(re.escape, titles.SUFFIXES))})[\"']?)[{_SEPARATORS}](.+)"),
     re.compile(r"(.+)[\t,;]([^\t,;]+)"),
     re.compile(r"(.+)\s([+-]?\d+(?:\.0*)?)"),
 )
-# No space follows the comma that ends the name, so the commas that have one are the label's own.
+# As in "cat.png,tabby, tabby cat": commas that are followed by a space belong to the label.
 _NAME_AND_PHRASES = re.compile(r"[^,]+,[^,\s][^,]*(, [^,]+)+")
 
 
 class Row(NamedTuple):
-    """`name` and `label` are None where the row has no such part. A `text` that is plain may be all one name."""
+    """`name` and `label` are None if the row has none. If it `is_plain`, all of `text` may be one file name."""
 
     number: int
     text: str
@@ -52,52 +34,71 @@ class Row(NamedTuple):
     label: Label
     is_plain: bool
 
+    @property
+    def is_comment(self) -> bool:
+        return self.text.startswith(("#", "sep="))
+
 
 class NamedRows:
-    """A table where the first lines show columns, and otherwise plain lines. It can be read once.
+    """Reads a file once: as a table if its first lines have columns, and otherwise as plain lines.
 
-    `is_file` says whether a name is a file's, where that can be known.
+    `is_file` says whether a name exists. A line that names a file is never taken for a header or a total.
     """
 
-    def __init__(self, path: PathLike, is_file: IsFile = lambda _: False) -> None:
+    def __init__(self, path: PathLike, is_file: titles.IsFile = lambda _: False) -> None:
         self._path, self._is_file = path, is_file
-        self.label_doubt: str | None = None
+        self.label_error: str | None = None
         self._name: int | None = None
         self._label: int | None = None
         lines = file_lines(path)
         head = list(islice(lines, HEAD_LINES))
         self._lines = chain(head, lines)
-        self._delimiter, self._width, self._first_line = "", 0, 1
+        self._delimiter, self._width = "", 0
+        self._header_line = titles.lone_title(head, self._names_a_file)
         if delimiter := delimiter_in([line for line in head if not line.startswith("# ")], "\t,;| "):
             self._find_columns(head, delimiter)
-        if not self._width:
-            self._first_line = lone_title(head, is_file) + 1
+        for number, line in enumerate(head[: self._header_line], start=1):
+            if not titles.are_titles(re.split(r"[\s,;|]", line), all):
+                self._report_skipped(_plain(number, line), "header")
 
     def __iter__(self) -> Iterator[Row]:
         if not self._width:
-            lines = islice(enumerate(self._lines, start=1), self._first_line - 1, None)
+            lines = islice(enumerate(self._lines, start=1), self._header_line, None)
             yield from (_plain(number, line) for number, line in lines if line.strip(f'{_SEPARATORS}"\n'))
             return
         rows = csv_rows(self._remembered(), self._delimiter, self._path)
-        body = ((number, cells, self._latest) for number, cells in rows if number >= self._first_line)
+        body = ((number, cells, self._latest) for number, cells in rows if number > self._header_line)
         for row, following in pairwise(chain(body, [None])):
-            if row and (following or not is_totals(row[1], self._is_file)):
+            if row and not following and titles.is_totals(row[1]) and not self._names_a_file(row[2]):
+                self._report_skipped(_plain(row[0], row[2]), "row of totals")
+            elif row:
                 yield self._row(*row)
 
     def _row(self, number: int, cells: list[str], line: str) -> Row:
-        text = self._delimiter.join(cells)
+        plain, is_pair = _plain(number, line), self._width == 2 and self._name == 0
         if len(cells) <= (self._name or 0) or (len(cells) == 1 and self._name is not None):
-            return _plain(number, line)
-        if any(cells[self._width :]):  # A comma in a name or a label, with no quotes around it.
-            if not (self._width == 2 and self._name == 0) and not text.startswith("#"):
-                raise CalibError(
-                    f"{self._path}, line {number}: has {len(cells)} cells, and the rows above {self._width}. "
-                    "Put quotes around a cell that holds the delimiter."
-                )
-            return _plain(number, line)
+            return plain
+        if any(cells[self._width :]):  # A name or a label holds the delimiter, and has no quotes.
+            if is_pair or plain.is_comment or (self._width == 2 and self._names_a_file(line)):
+                return plain
+            raise CalibError(
+                f"{self._path}, line {number} has {len(cells)} cells, but the rows above have {self._width}. "
+                "Put quotes around a cell that holds the delimiter."
+            )
+        if is_pair and titles.has_names([plain.name or ""]) and not titles.has_names(cells[:1]):
+            return plain
         cells += [""] * (self._width - len(cells))
         name = None if self._name is None else unquoted(cells[self._name])
-        return Row(number, text, name, None if self._label is None else as_label(cells[self._label]), False)
+        label = None if self._label is None else as_label(cells[self._label])
+        return Row(number, plain.text, name, label, self._width == 2 and name is not None)
+
+    def _names_a_file(self, line: str) -> bool:
+        row = _plain(0, line)
+        return self._is_file(unquoted(row.text)) or self._is_file(row.name or "")
+
+    def _report_skipped(self, row: Row, kind: str) -> None:
+        if row.text and not row.is_comment:
+            notify(f"{self._path}, line {row.number} is skipped as a {kind}: {row.text[:80]}")
 
     def _remembered(self) -> Iterator[str]:
         for line in self._lines:
@@ -106,45 +107,42 @@ class NamedRows:
 
     def _find_columns(self, head: Sequence[str], delimiter: str) -> None:
         rows: list[tuple[int, list[str]]] = []
-        with suppress(CalibError):  # The head may end inside quotes. A true fault is met again later.
-            for entry in csv_rows(head, delimiter, self._path):
-                rows.append(entry)
-        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1 and not cells[0].startswith("# "))
+        with suppress(CalibError):  # The head may end inside quotes. A real error is raised when it is read.
+            rows.extend(row for row in csv_rows(head, delimiter, self._path) if not titles.is_remark(row[1]))
+        widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
         width = max(widths, key=widths.__getitem__, default=0)
         full = [(number, cells) for number, cells in rows if len(cells) == width]
-        place = title_row([cells for _, cells in full], self._is_file)
-        first_line, titles = (0, []) if place is None else full[place]
-        body = [cells for number, cells in full if number > first_line and not is_remark(cells)]
-        if body[1:] and is_totals(body[-1], self._is_file):
+        place = titles.title_row([cells for _, cells in full], self._is_file)
+        header_line, header = (0, []) if place is None else full[place]
+        if any(self._names_a_file(line) or titles.has_names(line.split()) for line in head[:header_line]):
+            header_line, header = 0, []
+        header_line = header_line or self._header_line
+        body = [cells for number, cells in full if number > header_line]
+        if body[1:] and titles.is_totals(body[-1]):
             body.pop()
         if not body:
             return
-        columns = Columns(titles, body)
-        name = name_column(columns, self._is_file)
-        if name is None and not (titles and (not titles[0] or any(map(is_label_title, titles)))):
+        columns = Columns(header, body)
+        name = titles.name_column(columns, self._is_file)
+        if name is None and not (header and (not header[0] or columns.has_label_title)):
             return
-        if not titles and self._are_plain(head, columns, name, is_even=len(widths) == 1):
+        if not header and self._are_plain(head[header_line:][:8], columns, name, is_even=len(widths) == 1):
             return
         is_label_first = width == 2 and name == 1 and all(map(is_number, columns.cells(0)))
-        if delimiter == " " and not (
-            is_label_first or (are_titles(titles) and titles[0].isidentifier())
-        ):  # Names may hold spaces.
+        has_header = titles.are_titles(header) and header[0].isidentifier()
+        if delimiter == " " and not (is_label_first or has_header):  # Names may hold spaces.
             return
-        self._delimiter, self._width, self._first_line, self._name = delimiter, width, first_line + 1, name
-        try:
-            self._label = columns.label_column([] if name is None else [name], self._path)
-        except CalibError as error:
-            self.label_doubt = str(error)
+        self._delimiter, self._width, self._header_line, self._name = delimiter, width, header_line, name
+        self._label, self.label_error = columns.label_column([] if name is None else [name], self._path)
 
     def _are_plain(self, lines: Sequence[str], columns: Columns, name: int | None, *, is_even: bool) -> bool:
-        """Whether what looks like untitled columns is names or labels that hold commas, as ImageNet's classes do."""
-        numbered = [all(map(is_number, columns.cells(column))) for column in range(len(columns))]
-        if (not is_even and not numbered[1]) or (name and len(columns) > 2 and not numbered[0]):
+        """Whether apparent columns are only commas inside names or labels, as in ImageNet's class names."""
+        numeric = [all(map(is_number, columns.cells(column))) for column in range(len(columns))]
+        if (not is_even and not numeric[1]) or (name and len(columns) > 2 and not numeric[0]):
             return True
-        if name == 0 and not numbered[1] and all(map(_NAME_AND_PHRASES.fullmatch, lines[:8])):
+        if name == 0 and not numeric[1] and all(map(_NAME_AND_PHRASES.fullmatch, lines)):
             return True
-        rows = [_plain(0, line) for line in lines[:8]]
-        return any(self._is_file(row.text) or (name and self._is_file(row.name or "")) for row in rows)
+        return any(self._names_a_file(line) if name else self._is_file(line.strip()) for line in lines)
 
 
 def _plain(number: int, line: str) -> Row:
@@ -152,6 +150,5 @@ def _plain(number: int, line: str) -> Row:
     found = next(filter(None, (pattern.fullmatch(text) for pattern in _NAME_AND_LABEL)), None)
     if not found:
         return Row(number, text, None, None, True)
-    return Row(
-        number, text, unquoted(found[1].rstrip(_SEPARATORS)), as_label(found[2].lstrip(_SEPARATORS)), True
-    )
+    name, label = found[1].rstrip(_SEPARATORS), found[2].lstrip(_SEPARATORS)
+    return Row(number, text, unquoted(name), as_label(label), True)

@@ -20,7 +20,7 @@ MAGICS = (b"P2", b"P3", b"P5", b"P6")
 _PADDING = b" \t\r\n\v\f\0\x1a"
 _PLAIN_STOP = re.compile(rb"[#P]")
 # Room for five digits and generous white space.
-_PLAIN_BYTES_A_SAMPLE = 16
+_PLAIN_BYTES_PER_VALUE = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class Header:
     @property
     def raster_bytes(self) -> int:
         return self.values * (1 if self.maxval < 256 else 2)
+
+
+def is_netpbm(file: BufferedReader) -> bool:
+    start = file.peek(8).removeprefix(b"\xef\xbb\xbf")
+    return start[:2] in MAGICS and not start[2:3].isalnum()
 
 
 def frames(file: BufferedReader, name: str) -> Iterator[tuple[Header, bytes]]:
@@ -91,7 +96,7 @@ def _headers(file: BufferedReader, name: str) -> Iterator[Header]:
         magic = file.read(2)
     if magic not in MAGICS:
         cause = "is not a Netpbm image (P2, P3, P5 or P6)" if magic else "is empty"
-        raise CalibError(f"{name}: {cause}. Check what wrote it; ffmpeg needs -f image2pipe -c:v ppm.")
+        raise CalibError(f"{name} {cause}. Check what wrote it; ffmpeg needs -f image2pipe -c:v ppm.")
     while magic in MAGICS:
         yield _read_header(file, magic, name)
         while (byte := file.read(1)) and byte in _PADDING + b"#":
@@ -99,7 +104,7 @@ def _headers(file: BufferedReader, name: str) -> Iterator[Header]:
                 _skip_comment(file, name)
         magic = byte + file.read(1)
     if magic:
-        warn(f"{name}: ignoring bytes that follow an image and begin no other. Check its header's size.")
+        warn(f"{name} has extra bytes after an image, which are ignored. Check the size in its header.")
 
 
 def _read_header(file: BufferedReader, magic: bytes, name: str) -> Header:
@@ -114,7 +119,7 @@ def _read_header(file: BufferedReader, magic: bytes, name: str) -> Header:
             digits += byte
         elif not byte.isspace():
             raise _damaged(
-                name, f"its header has {byte!r} where a number belongs" if byte else "its header is cut off"
+                name, f"its header has {byte!r} in place of a number" if byte else "its header is cut off"
             )
         elif digits:
             numbers.append(int(digits))
@@ -148,7 +153,7 @@ def _read_raster(file: BufferedReader, header: Header, name: str) -> bytes:
     while ahead := file.peek():
         stop = _PLAIN_STOP.search(ahead)
         text += file.read(stop.start() if stop else len(ahead))
-        if len(text) > header.values * _PLAIN_BYTES_A_SAMPLE + limits.LINE_CHARACTERS:
+        if len(text) > header.values * _PLAIN_BYTES_PER_VALUE + limits.LINE_CHARACTERS:
             raise _damaged(name, f"it holds far more text than {header.width}x{header.height} pixels need")
         if stop and stop[0] == b"P":
             break
@@ -159,7 +164,7 @@ def _read_raster(file: BufferedReader, header: Header, name: str) -> bytes:
 
 def _plain_values(header: Header, raster: bytes, name: str) -> NDArray[np.int64]:
     if stray := re.search(rb"[^\d\s]|\d{11}", raster):
-        raise _damaged(name, f"its pixels hold {stray[0]!r}, which is no pixel value")
+        raise _damaged(name, f"its pixels hold {stray[0]!r}, which is not a pixel value")
     values = np.fromstring(raster, np.int64, sep=" ") if raster else np.empty(0, np.int64)
     if values.size < header.values:
         raise _cut_off(name, values.size, header.values, "values")
@@ -169,10 +174,10 @@ def _plain_values(header: Header, raster: bytes, name: str) -> NDArray[np.int64]
 
 
 def _damaged(name: str, cause: str) -> CalibError:
-    return CalibError(f"{name}: is a damaged Netpbm image: {cause}. Replace it, or pass --skip-bad.")
+    return CalibError(f"{name} is a damaged Netpbm image: {cause}. Replace it, or pass --skip-bad.")
 
 
 def _cut_off(name: str, found: int, needed: int, unit: str) -> CalibError:
     return CalibError(
-        f"{name}: is cut off: an image has {found:,} of its {needed:,} {unit}. Replace it, or pass --skip-bad."
+        f"{name} is cut off: an image has {found:,} of its {needed:,} {unit}. Replace it, or pass --skip-bad."
     )

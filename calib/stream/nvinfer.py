@@ -22,49 +22,49 @@ def nvinfer_lines(preprocess: PreprocessLike, table: PathLike, inputs: Sequence[
 
     nvinfer looks for a relative `table` beside the config. Raises where it cannot do what `preprocess` does.
     """
-    recipe = as_preprocess(preprocess)
-    if not isinstance(recipe, Preprocess):
+    settings = as_preprocess(preprocess)
+    if not isinstance(settings, Preprocess):
         raise CalibError(
             "nvinfer cannot run a preprocessing function. Give a preset, the numbers or a config."
         )
-    image = Feeder(recipe, tuple(inputs)).image
+    image = Feeder(settings, tuple(inputs)).image
     channels = image.size_of("C") or 3
-    divide, mean, std = (np.broadcast_to(each, channels) for each in recipe.numbers)
+    divide, mean, std = (np.broadcast_to(each, channels) for each in settings.numbers)
     factors = 1 / (divide * std)
-    if obstacles := list(_obstacles(recipe, np.allclose(factors, factors[0], rtol=1e-6, atol=0))):
+    if obstacles := list(_obstacles(settings, np.allclose(factors, factors[0], rtol=1e-6, atol=0))):
         raise CalibError(
-            f"nvinfer cannot preprocess as this table's images were: {'; '.join(obstacles)}. "
-            "Calibrate as DeepStream will feed the model, or prepare its input with nvdspreprocess."
+            f"nvinfer cannot reproduce this table's preprocessing: {'; '.join(obstacles)}. "
+            "Calibrate with DeepStream's preprocessing, or prepare its input with nvdspreprocess."
         )
     properties = {
         "network-mode": _INT8_MODE,
         "int8-calib-file": _escaped(Path(table).as_posix()),
         "net-scale-factor": f"{factors[0]:.15g}",
         "offsets": ";".join(f"{offset:.15g}" for offset in mean * divide),
-        "model-color-format": _GREY_FORMAT if channels == 1 else int(recipe.bgr),
+        "model-color-format": _GREY_FORMAT if channels == 1 else int(settings.bgr),
         "network-input-order": int(image.axes.endswith("C")),
-        "maintain-aspect-ratio": int(recipe.resize != "stretch"),
-        "symmetric-padding": int(recipe.resize == "letterbox"),
-        "scaling-filter": FILTERS.index(recipe.interpolation),
+        "maintain-aspect-ratio": int(settings.resize != "stretch"),
+        "symmetric-padding": int(settings.resize == "letterbox"),
+        "scaling-filter": FILTERS.index(settings.interpolation),
     }
-    if recipe.size:
-        properties["infer-dims"] = "{};{};{}".format(channels, *recipe.size)
+    if settings.size:
+        properties["infer-dims"] = "{};{};{}".format(channels, *settings.size)
     return ["[property]", *(f"{key}={value}" for key, value in properties.items())]
 
 
-def _obstacles(recipe: Preprocess, has_one_factor: bool) -> Iterator[str]:
-    if recipe.resize in ("crop", "fit") or (recipe.resize == "stretch" and recipe.crop_fraction != 1):
+def _obstacles(settings: Preprocess, has_one_factor: bool) -> Iterator[str]:
+    if settings.resize in ("crop", "fit") or (settings.resize == "stretch" and settings.crop_fraction != 1):
         yield "it can only stretch or letterbox a whole image (--resize stretch or letterbox)"
-    if recipe.resize.startswith("letterbox") and recipe.fill:
-        flags = f"--preset unit --resize {recipe.resize} --interpolation {OPENCV_BILINEAR}"
-        yield f"it pads with black, not with {recipe.fill} (in place of --preset yolo: {flags})"
+    if settings.resize.startswith("letterbox") and settings.fill:
+        flags = f"--preset unit --resize {settings.resize} --interpolation {OPENCV_BILINEAR}"
+        yield f"it pads with black, not with {settings.fill} (in place of --preset yolo: {flags})"
     if not has_one_factor:
         yield "it scales all channels alike (one number each for --divide and --std)"
-    if recipe.interpolation not in FILTERS[:2]:
-        yield f"it lacks Pillow's {recipe.interpolation} filter (--interpolation {OPENCV_BILINEAR} or nearest)"
+    if settings.interpolation not in FILTERS[:2]:
+        yield f"it lacks Pillow's {settings.interpolation} filter (--interpolation {OPENCV_BILINEAR} or nearest)"
 
 
 def _escaped(value: str) -> str:
-    """As GLib's key files spell what would otherwise end a value or be dropped from it."""
+    """Escape a value for a GLib key file."""
     escaped = value.translate({ord("\\"): r"\\", ord("\n"): r"\n", ord("\r"): r"\r", ord("\t"): r"\t"})
     return rf"\s{escaped[1:]}" if escaped.startswith(" ") else escaped

@@ -1,4 +1,4 @@
-"""Files that people give as data, and that calib does not read: what each is, and the next step."""
+"""Recognises files that calib does not read as data, so that the error can say what to do instead."""
 
 import re
 from pathlib import PurePath
@@ -14,16 +14,20 @@ class Kind(NamedTuple):
     is_media: bool = False
 
 
-_AS_ARRAYS = "Load it in Python, and save the samples with numpy.savez, one key an input."
+_AS_ARRAYS = "Load it in Python, and save the samples with numpy.savez, one key per input."
 _AS_IMAGES = "Convert it to PNG or JPEG first."
+_HEIC = f"is a HEIC image, which calib does not read. {_AS_IMAGES}"
+_JSON = (
+    "is JSON, which is not read as data. Save inputs with numpy.savez, one key per input, and text as one "
+    "sentence per line. Give COCO annotations to --labels."
+)
+_SAFETENSORS = f"is a safetensors file. If it holds weights, export their model to ONNX. If not: {_AS_ARRAYS}"
+_PICKLE = f"is a pickle, which could run code, so it is not read. {_AS_ARRAYS}"
+_MISPLACED = "not data. Check the order of the arguments."
+_WEB_PAGE = "is a web page, perhaps from a failed download. Fetch the data again."
 _KINDS = (
     Kind("", rb"version https://git-lfs", "is a Git LFS pointer, not the data. Run: git lfs pull"),
-    Kind(
-        ".heic .heif .hif",
-        rb"(?s).{4}ftyp(hei|hev|mif1)",
-        f"is a HEIC image, which calib does not read. {_AS_IMAGES}",
-        True,
-    ),
+    Kind(".heic .heif .hif", rb"(?s).{4}ftyp(hei|hev|mif1)", _HEIC, True),
     Kind(
         ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .jxl .exr .hdr .psd .svg .pfm .dcm .nii .eps",
         None,
@@ -38,43 +42,22 @@ _KINDS = (
     ),
     Kind(".wav .flac .mp3 .ogg .m4a", rb"(?s)RIFF.{4}WAVE", f"is audio. {_AS_ARRAYS}", True),
     Kind(".pcd .ply .las .laz", None, f"is a point cloud. {_AS_ARRAYS}", True),
-    Kind(
-        ".json .jsonl .ndjson",
-        rb'\s*(\[\s*)*\{\s*"',
-        "is JSON, which is not read as data. Save inputs with numpy.savez, one key an input, and text as one "
-        "sentence a line. COCO annotations go to --labels.",
-    ),
-    Kind(
-        ".safetensors",
-        None,
-        f"is a safetensors file. If it holds weights, export their model to ONNX. If not: {_AS_ARRAYS}",
-    ),
-    Kind(
-        ".pt .pth .ckpt .pkl .pickle .joblib",
-        None,
-        f"is a pickle, which could run code, so it is not read. {_AS_ARRAYS}",
-    ),
-    Kind(".onnx .engine .plan .tflite", None, "is a model, not data. Check the order of the arguments."),
-    Kind(
-        ".cache",
-        rb"TRT-\d+-\w*Calibration",
-        "is a calibration cache, not data. Check the order of the arguments.",
-    ),
+    Kind(".json .jsonl .ndjson", rb'\s*(\[\s*)*\{\s*"', _JSON),
+    Kind(".safetensors", None, _SAFETENSORS),
+    Kind(".pt .pth .ckpt .pkl .pickle .joblib", None, _PICKLE),
+    Kind(".onnx .engine .plan .tflite", None, f"is a model, {_MISPLACED}"),
+    Kind(".cache", rb"TRT-\d+-\w*Calibration", f"is a calibration cache, {_MISPLACED}"),
     Kind(".parquet .arrow .feather", rb"PAR1\x15|ARROW1\0", f"is a Parquet or Arrow table. {_AS_ARRAYS}"),
     Kind(".h5 .hdf5 .mat", rb"\x89HDF", f"is an HDF5 or MATLAB file. {_AS_ARRAYS}"),
     Kind(".tfrecord .tfrecords .pb .mdb .rec", None, f"is a file of serialised records. {_AS_ARRAYS}"),
     Kind(".xlsx .xls .ods", None, "is a spreadsheet. Save it as CSV."),
     Kind(".zip .tar .gz .tgz .bz2 .xz .7z .zst", rb"PK\x03\x04|\x1f\x8b", "is an archive. Unpack it first."),
-    Kind(
-        ".html .htm",
-        rb"(?i)\s*<(!doctype html|html)",
-        "is a web page, perhaps from a failed download. Fetch the data again.",
-    ),
+    Kind(".html .htm", rb"(?i)\s*<(!doctype html|html)", _WEB_PAGE),
 )
 _RAW = Kind(
     ".bin .raw .dat",
     None,
-    "is raw binary data, of no stated shape. Read it with numpy.fromfile, and save it with numpy.save.",
+    "is raw binary data, with no shape. Read it with numpy.fromfile, and save it with numpy.save.",
 )
 _BY_SUFFIX = {suffix: kind for kind in (*_KINDS, _RAW) for suffix in kind.suffixes.split()}
 

@@ -1,4 +1,4 @@
-"""Tells a text model's real tokens from the padding, whose activations nothing reads."""
+"""Separates a text model's real tokens from the padding, whose activations do not affect the result."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def token_mask(feeds: Feeds) -> np.ndarray | None:
 def without_padding(
     array: np.ndarray, mask: np.ndarray | None, axes: Sequence[int] | None = None
 ) -> np.ndarray:
-    """The values of the real tokens: one row each where `array` has one a token, and otherwise flat.
+    """The values of the real tokens: one row each where `array` has one per token, and otherwise flat.
 
     An array of attention heads has its tokens along `axes`, by default along each that is as long as the mask.
     One with no axis of tokens is returned whole.

@@ -1,4 +1,4 @@
-"""A pipe: images that flow past, with no length known ahead."""
+"""Images from a pipe, whose number is not known in advance."""
 
 import hashlib
 import sys
@@ -22,31 +22,27 @@ class Pipe(Source):
 
     def __init__(self, path: PathLike, skip_bad: bool) -> None:
         super().__init__("standard input" if path == "-" else str(path))
-        self._path, self._skip_bad, self._is_spent = path, skip_bad, False
+        self._path, self._skip_bad, self._was_read = path, skip_bad, False
         self._digest = hashlib.sha256()
 
     def samples(self) -> Iterator[Sample]:
-        if self._is_spent:
-            raise CalibError(f"{self.name}: can be read only once. Save the images to a file first.")
+        if self._was_read:
+            raise CalibError(f"{self.name} can be read only once. Save the images to a file first.")
         if self._path == "-" and sys.stdin.isatty():
-            raise CalibError("standard input: is a terminal. Pipe images in, or name a file or folder.")
-        self._is_spent = True
-        with (
-            nullcontext(cast(BufferedReader, sys.stdin.buffer))
-            if self._path == "-"
-            else reading(self._path) as file
-        ):
+            raise CalibError("Standard input is a terminal. Pipe images in, or name a file or folder.")
+        self._was_read = True
+        opened = nullcontext(cast(BufferedReader, sys.stdin.buffer)) if self._path == "-" else None
+        with opened or reading(self._path) as file:
             try:
                 for number, (header, raster) in enumerate(netpbm.frames(file, self.name)):
                     self._digest.update(raster)
                     name = f"{self.name}[{number}]"
-                    yield Sample(
-                        name, partial(netpbm.decode, header, raster, name), trail=self._digest.hexdigest()
-                    )
+                    load = partial(netpbm.decode, header, raster, name)
+                    yield Sample(name, load, digest=self._digest.hexdigest())
             except CalibError as error:
                 if not self._skip_bad:
                     raise
                 self.skipped.append(str(error))
 
     def identity(self, through: Sample | None = None) -> str:
-        return through.trail if through else self._digest.hexdigest()
+        return through.digest if through else self._digest.hexdigest()

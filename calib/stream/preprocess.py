@@ -26,24 +26,27 @@ PRESETS: dict[str, dict[str, Any]] = {
     "raw": {"divide": 1},
 }
 PRESET_HELP = (
-    "ssd (stretch, 2x/255 - 1), imagenet (centre crop, the usual mean and deviation), "
+    "ssd (stretch, 2x/255 - 1), imagenet (centre crop, ImageNet's mean and std), "
     "yolo (letterbox, x/255), unit (x/255) or raw (0-255)"
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocess:
-    """How an image is brought to a model's size, and then to `(x / divide - mean) / std`.
+    """How an image is resized to a model's input, and then normalised as `(x / divide - mean) / std`.
 
     Args:
-        divide: One number, or one a channel in the model's channel order. So are `mean` and `std`.
-        bgr: Whether the model takes blue first.
+        divide: One number, or one per channel in the model's channel order, like `mean` and `std`.
+        bgr: Whether the model takes BGR instead of RGB.
         resize: stretch, crop, letterbox, letterbox-corner or fit.
-        size: (height, width), needed only where the model leaves it free.
-        crop_fraction: The centre share that stretch and crop keep.
-        fill: The grey level of a letterbox's border.
+        size: (height, width), needed only if the model's input size is dynamic.
+        crop_fraction: The central fraction of the image that stretch and crop keep.
+        fill: The grey level of a letterbox's padding.
         interpolation: bilinear-opencv, which does not antialias, or the name of one of Pillow's filters.
         round_down: Truncate a crop's offset and the sides under letterbox and fit, as Hugging Face does.
+
+    Example:
+        preprocess = calib.Preprocess(divide=1, bgr=True, resize="letterbox-corner", fill=114)
     """
 
     divide: Numbers = 255
@@ -71,7 +74,7 @@ class Preprocess:
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "Preprocess":
-        """The preset `ssd`, `imagenet`, `yolo`, `unit` or `raw`, with any of its fields changed."""
+        """Returns the preset `name` (ssd, imagenet, yolo, unit or raw), with `changes` to its fields."""
         if name not in PRESETS:
             raise CalibError(
                 f"There is no preset '{name}'. Choose {PRESET_HELP}.{did_you_mean(name, PRESETS)}"
@@ -80,7 +83,7 @@ class Preprocess:
 
     @classmethod
     def read(cls, path: PathLike, **changes: Any) -> "Preprocess":
-        """From the config at `path`, which is Hugging Face's, timm's or DeepStream's, with any field changed."""
+        """Returns the Hugging Face, timm or DeepStream config at `path`, with `changes` to its fields."""
         settings = read_config(path)
         try:
             stated = cls(**settings)
@@ -141,18 +144,14 @@ def _warn_of_mixed_units(preprocess: Preprocess) -> None:
 
 def _channels(name: str, given: Any) -> tuple[float, ...]:
     try:
-        numbers = tuple(
-            map(float, given if hasattr(given, "__len__") and not isinstance(given, str) else [given])
-        )
+        is_sequence = hasattr(given, "__len__") and not isinstance(given, str)
+        numbers = tuple(map(float, given if is_sequence else [given]))
     except (TypeError, ValueError, OverflowError):
         numbers = ()
-    if (
-        len(numbers) not in (1, 3)
-        or not all(map(math.isfinite, numbers))
-        or (name != "mean" and 0 in numbers)
-    ):
+    has_bad_zero = name != "mean" and 0 in numbers
+    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)) or has_bad_zero:
         zero = "" if name == "mean" else ", and not zero"
-        raise CalibError(f"{name} is {given!r}. Give one number, or three with one a channel{zero}.")
+        raise CalibError(f"{name} is {given!r}. Give one number, or one for each of three channels{zero}.")
     return numbers[:1] if len(set(numbers)) == 1 else numbers
 
 

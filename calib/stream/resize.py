@@ -14,7 +14,7 @@ INTERPOLATIONS = (OPENCV_BILINEAR, *_PILLOW_FILTERS)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # Few enough that a strip in float32 stays in the processor's cache.
 _STRIP_ROWS = 32
-_MOST_OVERSCAN = 16
+_MAX_OVERSCAN = 16
 
 Box = tuple[float, float, float, float]
 
@@ -33,7 +33,7 @@ def with_channels(pixels: Pixels, channels: int) -> Pixels:
 class Geometry:
     """Where an image lies in a model's input, in pixels and with the vertical first.
 
-    The `original` image is `scaled`, and its top left corner goes to `offset` on the `canvas`. A crop's is negative.
+    The `original` image is resized to `scaled` and placed at `offset` on the `canvas`. A crop has a negative offset.
     """
 
     original: tuple[int, int]
@@ -70,7 +70,7 @@ class Geometry:
 
 
 def _floor(length: float) -> int:
-    """Without losing a pixel where the length is whole but for a rounding error."""
+    """Round down, without losing a pixel to floating-point error."""
     return int(length + 1e-6)
 
 
@@ -87,7 +87,7 @@ def resized(pixels: Pixels, geometry: Geometry, *, fill: int, interpolation: str
     (height, width), (down, across) = geometry.original, geometry.scaled
     (top, left), (rows, columns) = geometry.offset, geometry.canvas
     if down >= rows and across >= columns:
-        if "bilinear" not in interpolation and down * across <= _MOST_OVERSCAN * rows * columns:
+        if "bilinear" not in interpolation and down * across <= _MAX_OVERSCAN * rows * columns:
             # Sharper filters clip between Pillow's two passes, whose order depends on the sizes.
             whole = _resampled(pixels, geometry.scaled, interpolation, (0, 0, width, height))
             return whole[-top : rows - top, -left : columns - left]
@@ -111,7 +111,7 @@ def _resampled(pixels: Pixels, size: tuple[int, int], interpolation: str, box: B
     if (bottom - top, right - left) == size and left == int(left) and top == int(top):
         return pixels[int(top) : int(bottom), int(left) : int(right)]
     if interpolation == OPENCV_BILINEAR:
-        return _between_neighbours(pixels, size, box)
+        return _opencv_bilinear(pixels, size, box)
 
     def resample(plane: Pixels) -> Pixels:
         return np.asarray(Image.fromarray(plane).resize(size[::-1], _PILLOW_FILTERS[interpolation], box))
@@ -123,7 +123,7 @@ def _resampled(pixels: Pixels, size: tuple[int, int], interpolation: str, box: B
     return np.stack(planes, axis=2).clip(0, 255)
 
 
-def _between_neighbours(pixels: Pixels, size: tuple[int, int], box: Box) -> Pixels:
+def _opencv_bilinear(pixels: Pixels, size: tuple[int, int], box: Box) -> Pixels:
     """OpenCV's INTER_LINEAR: four neighbours however far the image shrinks, where Pillow averages all it covers."""
     (height, width, channels), (left, top, right, bottom) = pixels.shape, box
     above, below, down = _neighbours(top, bottom, size[0], height)

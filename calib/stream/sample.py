@@ -20,7 +20,7 @@ class Sample:
     """It pickles, so that another process can decode it.
 
     `position` is its place in the data, and `index` its place among those chosen, over all shards. In a pipe or
-    an iterable, `trail` is a digest of all the data up to here.
+    an iterable, `digest` is a digest of all the data up to here.
     """
 
     name: str
@@ -28,7 +28,7 @@ class Sample:
     label: Label = None
     index: int = 0
     position: int = 0
-    trail: str = ""
+    digest: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Held:
 
 @dataclass(frozen=True, eq=False)
 class Local:
-    """A `load` that works only in this process. Another is sent its content, or its failure."""
+    """A `load` that works only in this process. It pickles as its content, or as its error."""
 
     load: Load
 
@@ -58,7 +58,7 @@ class Local:
 
 
 def failing(message: str) -> Load:
-    """The `load` of a sample that is known to be bad, so that it is reported, or skipped, in its turn."""
+    """The `load` of a sample that is known to be bad, so that it is reported, or skipped, when it is read."""
     return partial(_fail, message)
 
 

@@ -1,4 +1,4 @@
-"""What the data argument names."""
+"""Opens the right kind of source for the data argument."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,8 +9,10 @@ from typing import Any
 from calib._util.files import PathLike
 from calib.errors import CalibError
 from calib.stream.base import Source
-from calib.stream.in_memory import FlowingArrays, HeldArrays
-from calib.stream.listing import LIST_SUFFIXES, Files, locate
+from calib.stream.folders import locate
+from calib.stream.in_memory import InMemoryArrays, IterableArrays
+from calib.stream.listing import Files
+from calib.stream.lists import LIST_SUFFIXES
 from calib.stream.pipe import Pipe
 from calib.stream.texts import Texts
 from calib.stream.yolo_dataset import DATASET_SUFFIXES, Split, YoloDataset
@@ -21,9 +23,8 @@ Data = PathLike | Mapping[str, Any] | Iterable[Any]
 def open_source(
     data: Data, datadirs: Sequence[PathLike], skip_bad: bool, tokenizer: PathLike | None = None
 ) -> Source:
-    items: Any = (
-        [data] if isinstance(data, str | os.PathLike | Mapping) or hasattr(data, "__array__") else data
-    )
+    is_single = isinstance(data, str | os.PathLike | Mapping) or hasattr(data, "__array__")
+    items: Any = [data] if is_single else data
     if not isinstance(items, Iterable):
         raise CalibError(
             f"A {type(data).__name__} is not data. Give paths, a BatchStream, a DataLoader, or arrays or dicts."
@@ -34,9 +35,9 @@ def open_source(
     if isinstance(items, Sequence) and items and all(isinstance(item, str | os.PathLike) for item in items):
         return Texts(items, datadirs, tokenizer) if tokenizer else _from_paths(items, datadirs, skip_bad)
     if tokenizer:
-        raise CalibError("A tokenizer goes with the path of a text file. Arrays are fed as they are.")
+        raise CalibError("A tokenizer needs the path of a text file as data. Arrays are fed as they are.")
     # Another kind of sequence may load each item only when it is asked for.
-    return HeldArrays(items) if isinstance(items, list | tuple) else FlowingArrays(items)
+    return InMemoryArrays(items) if isinstance(items, list | tuple) else IterableArrays(items)
 
 
 def _from_paths(paths: Sequence[PathLike], datadirs: Sequence[PathLike], skip_bad: bool) -> Source:
@@ -51,9 +52,8 @@ def _from_paths(paths: Sequence[PathLike], datadirs: Sequence[PathLike], skip_ba
             raise CalibError(
                 "A dataset file cannot be mixed with other data. List them all under its 'train'."
             )
-        return Split(
-            YoloDataset.read(locate(paths[0], datadirs) or Path(paths[0]), datadirs), "train", skip_bad
-        )
+        dataset = YoloDataset.read(locate(paths[0], datadirs) or Path(paths[0]), datadirs)
+        return Split(dataset, "train", skip_bad)
     return Files(paths, datadirs, skip_bad)
 
 

@@ -1,4 +1,4 @@
-"""The one rule for what a sample is, in arrays from a file, from memory or from an iterable.
+"""Decides what a sample is, for arrays from a file, from memory or from an iterable.
 
 Arrays are a stack, with a sample in each row, if their rows fit the model's inputs. They are one sample if they
 fit as they are. Where both hold, the inputs' first axis decides.
@@ -21,7 +21,7 @@ Shapes = Mapping[str, Shape]
 class Reading:
     """The arrays under `keys` are a stack of `rows`, or one sample if that is None.
 
-    A `fault` is known from the shapes alone, so it is raised in place of loading a sample.
+    A `fault` follows from the shapes alone. It completes a sentence that begins with the sample's name.
     """
 
     keys: tuple[str, ...]
@@ -50,7 +50,7 @@ class Splitter:
         if len(lengths) != 1 or () in lengths:
             if not self.inputs and self.is_alone:
                 found = ", ".join(f"'{key}' has {shape_text(shapes[key][:1])}" for key in used)
-                fault = f"its arrays must hold equally many samples along axis 0, but {found}. Save one array an input."
+                fault = f"must have equally many samples along axis 0, but {found}. Save one array per input."
                 return Reading(whole.keys, fault=fault)
             return whole
         rows = {key: shape[1:] for key, shape in shapes.items() if shape[:1] in lengths}
@@ -64,40 +64,41 @@ class Splitter:
         if fits_whole and (stack.rows == 1 or not labels):  # A lone label marks one sample.
             return whole
         fault = (
-            f"its arrays must hold equally many samples along axis 0, but '{used[0]}' has {stack.rows} and "
-            f"'{LABELS_KEY}' has {labels[0] if labels else 'no axis'}. Save one label a sample."
+            f"must have equally many samples along axis 0, but '{used[0]}' has {stack.rows} and "
+            f"'{LABELS_KEY}' has {labels[0] if labels else 'no axis'}. Save one label per sample."
         )
         return replace(stack, fault=fault)
 
     def _is_one_sample(self, shape: Shape, name: str) -> bool:
-        """Of arrays that fit both ways."""
+        """Decides for arrays that fit both as a stack and as one sample."""
         kinds = {spec.first_axis for spec in self.inputs}
         if shape[0] == 1 or "batch" in kinds or any(spec.shape is None for spec in self.inputs):
             return False
         is_first = not self._lengths
         self._lengths.add(shape[0])
         if kinds == {"unknown"}:
-            if len(shape) < 4 and len(self._lengths) > 2:  # Batches have one length, but for the last.
+            if len(shape) < 4 and len(self._lengths) > 2:  # Only the last batch may differ in length.
                 raise CalibError(self._both_readings(shape, name))
             if len(shape) < 4 and is_first and not self.is_alone and not fixed_batch(self.inputs):
-                notify(f"{self._both_readings(shape, name)} Going on with a sample a row.")
+                notify(f"{self._both_readings(shape, name)} Each row is read as one sample.")
             return False
         if not self.is_alone or fixed_batch(self.inputs):
             if is_first:
                 notify(
-                    f"{name}: is read as one sample, as the first axis of {self.inputs[0]} is no batch axis.",
+                    f"{name} is read as one sample, because the input {self.inputs[0]} has no batch axis.",
                     expected=True,
                 )
             return True
         if "pooled" in kinds:
             raise CalibError(self._both_readings(shape, name))
-        notify(f"{self._both_readings(shape, name)} Going on with {shape[0]:,} samples.")
+        notify(f"{self._both_readings(shape, name)} It is read as {shape[0]:,} samples.")
         return False
 
     def _both_readings(self, shape: Shape, name: str) -> str:
         return (
-            f"{name}: its shape {shape_text(shape)} fits the input {self.inputs[0]} both as {shape[0]:,} samples "
-            "and as one sample. Add an axis to choose: x[:, None] is a sample a row, and x[None] is one sample."
+            f"{name} has the shape {shape_text(shape)}, which fits the input {self.inputs[0]} both as "
+            f"{shape[0]:,} samples and as one sample. Add an axis to choose: x[:, None] is one sample per row, "
+            "and x[None] is one sample."
         )
 
     def _fault(self, shapes: Shapes) -> str:
@@ -120,7 +121,7 @@ def keys_for(inputs: Sequence[InputSpec], given: Iterable[str]) -> dict[InputSpe
         found = "one unnamed array" if "" in keys else some(keys)
         raise CalibError(
             f"has nothing for the input {some(absent)}; it holds {found}. "
-            "Give one array an input, under that input's name."
+            "Give one array per input, under that input's name."
         )
     return {spec: spec.name for spec in inputs}
 

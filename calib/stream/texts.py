@@ -1,4 +1,4 @@
-"""Text as data: a sentence a line, or a table with a column of text and perhaps one of labels."""
+"""Text as data: one sentence per line, or a table with a column of text and perhaps one of labels."""
 
 import copy
 import hashlib
@@ -13,17 +13,8 @@ from calib._util.files import PathLike, file_lines, reading
 from calib.errors import CalibError
 from calib.model.inputs import InputSpec, fixed_batch
 from calib.stream.base import Source
-from calib.stream.columns import (
-    HEAD_LINES,
-    Columns,
-    as_label,
-    csv_rows,
-    delimiter_in,
-    is_label_title,
-    is_number,
-    title_key,
-)
-from calib.stream.listing import locate, name_for
+from calib.stream.columns import HEAD_LINES, Columns, as_label, csv_rows, delimiter_in, is_number, title_key
+from calib.stream.folders import locate, name_for
 from calib.stream.other_kinds import kind_of
 from calib.stream.sample import Label, Local, Sample, failing
 from calib.stream.tokens import Text, TokenizerFile
@@ -32,10 +23,7 @@ _TEXT_TITLES = (
     *(("texta", "textb"), ("text1", "text2"), ("sentence1", "sentence2"), ("question1", "question2")),
     *(("1string", "2string"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "context")),
     *(("question", "passage"), ("query", "passage")),
-    *(
-        (title,)
-        for title in ("text", "texta", "sentence", "content", "review", "question", "query", "prompt")
-    ),
+    *zip(("text", "texta", "sentence", "content", "review", "question", "query", "prompt"), strict=True),
 )
 
 
@@ -55,7 +43,7 @@ class Texts(Source):
         self._paths = [locate(path, datadirs) or Path(path) for path in paths]
         self._lines = [(path, line) for path in self._paths for line in self._read(path)]
         if not self._lines:
-            raise CalibError(f"{self.name}: holds no text. Give one sentence a line.")
+            raise CalibError(f"{self.name} holds no text. Give one sentence per line.")
 
     @property
     def count(self) -> int:
@@ -78,9 +66,8 @@ class Texts(Source):
             try:
                 "".join(text).encode()
             except UnicodeEncodeError:
-                yield Sample(
-                    name, failing(f"{name}: is not UTF-8. Save the file as UTF-8, or pass --skip-bad."), label
-                )
+                error = f"{name} is not UTF-8. Save the file as UTF-8, or pass --skip-bad."
+                yield Sample(name, failing(error), label)
             else:
                 yield Sample(name, Local(partial(self._encoder, text, name)), label)
 
@@ -92,10 +79,10 @@ class Texts(Source):
 
     @cached_property
     def _padded(self) -> "Texts":
-        """To the longest text of all, so that no choice of samples changes another's padding."""
+        """Padded to the longest text overall, so that padding does not depend on which samples are selected."""
         longest = 1
         for sample in self.samples():
-            with suppress(CalibError):  # It is reported in its turn.
+            with suppress(CalibError):  # It is reported when it is read.
                 longest = max(longest, *map(len, dict(sample.load()).values()))
         return self._with(self._inputs, longest)
 
@@ -107,11 +94,11 @@ class Texts(Source):
 
     def _read(self, path: Path) -> list[_Line]:
         if path.is_dir():
-            raise CalibError(f"{path}: is a folder, and --tokenizer takes text files. Name those.")
+            raise CalibError(f"{path} is a folder, and --tokenizer takes text files. Name those.")
         if path.is_file():
             with reading(path) as file:
                 if kind := kind_of(path, file.read(64)):
-                    raise CalibError(f"{path}: {kind}")
+                    raise CalibError(f"{path} {kind}")
         lines = list(file_lines(path))
         filled = [line for line in lines[:HEAD_LINES] if line.strip()]
         if path.suffix.lower() == ".csv":
@@ -130,19 +117,13 @@ class Texts(Source):
         if not head[has_titles:]:
             return []
         columns = Columns(head[0] if has_titles else (), head[has_titles:])
-        taken, label = _text_columns(columns, path), None
-        try:
-            label = columns.label_column(taken, path)
-        except CalibError as error:
-            self.label_doubt = str(error)
+        taken = _text_columns(columns, path)
+        label, error = columns.label_column(taken, path)
+        self.label_error = self.label_error or error
         return [
-            _Line(
-                number,
-                tuple(cells[each] for each in taken),
-                None if label is None else as_label(cells[label]),
-            )
+            _Line(number, text, None if label is None else as_label(cells[label]))
             for number, cells in rows[has_titles:]
-            if any(cells[each] for each in taken)
+            if any(text := tuple(cells[each] for each in taken))
         ]
 
 
@@ -160,7 +141,7 @@ def _table(lines: Sequence[str], delimiter: str, path: Path) -> list[tuple[int, 
     for number, cells in rows:
         if len(cells) != len(rows[0][1]):
             raise CalibError(
-                f"{path}, line {number}: has {len(cells)} cells, but line {rows[0][0]} has {len(rows[0][1])}. Put "
+                f"{path}, line {number} has {len(cells)} cells, but line {rows[0][0]} has {len(rows[0][1])}. Put "
                 "quotes around text that holds the delimiter. A file of plain sentences must end in .txt."
             )
     return rows
@@ -176,26 +157,25 @@ def _has_titles(rows: Sequence[Sequence[str]]) -> bool:
     if any(map(is_number, first)):
         return False
     heads_numbers = any(all(map(is_number, cells)) for cells in zip(*rest, strict=True))
-    return _has_text_title(first) or heads_numbers or any(map(is_label_title, first))
+    return _has_text_title(first) or heads_numbers or Columns(first, rest).has_label_title
 
 
 def _text_columns(columns: Columns, path: Path) -> list[int]:
-    """Those with usual titles, or else the only one that holds sentences."""
+    """The columns with usual titles, or else the only one that holds sentences."""
     keys = [columns.key(column) for column in range(len(columns))]
     for titles in _TEXT_TITLES:
         if set(titles) <= set(keys):
             return [keys.index(title) for title in titles]
     worded = [
         column
-        for column, key in enumerate(keys)
-        if not is_label_title(key) and not all(map(is_number, columns.cells(column)))
+        for column in range(len(columns))
+        if not columns.is_label(column) and not all(map(is_number, columns.cells(column)))
     ]
-    found = [
-        column for column in worded if any(cell.count(" ") > 1 for cell in columns.cells(column))
-    ] or worded
+    sentences = [each for each in worded if any(cell.count(" ") > 1 for cell in columns.cells(each))]
+    found = sentences or worded
     if len(found) != 1:
         raise CalibError(
             f"{path}: it is not clear which column is the text. Its columns are {columns.listed()}. "
-            "Give it the title 'text', or a pair the titles 'text_a' and 'text_b'."
+            "Title it 'text', or title a pair of columns 'text_a' and 'text_b'."
         )
     return found

@@ -1,4 +1,4 @@
-"""Tells a list's titles, remarks and totals from its data, and finds the column of names."""
+"""Separates a list's header, comments and totals from its data, and finds the column of file names."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,27 +15,24 @@ _TOTALS = re.compile(r"(grand|sub)?totals?|sum|count|average|mean")
 
 
 def title_row(rows: Sequence[Sequence[str]], is_file: IsFile) -> int | None:
-    """The last row above the data. A first row whose file is missing must not pass for it."""
+    """The index of the header row. A first row whose file is missing must not be taken for it."""
     if len(rows) > 1:
         numbers = [str(number) for number in range(len(rows[0]))]
-        if rows[0] == ["", *numbers[:-1]] or (rows[0] == numbers and _has_names(rows[1])):
+        if rows[0] == ["", *numbers[:-1]] or (rows[0] == numbers and has_names(rows[1])):
             return 0  # pandas numbers the columns that have no title.
-    places = [place for place, cells in enumerate(rows) if not is_remark(cells)]
-    for order, place in enumerate(places[:8]):
-        cells = rows[place]
-        if _has_names(cells) or any(map(is_number, cells)):
+    for place, cells in enumerate(rows[:8]):
+        if has_names(cells) or any(map(is_number, cells)):
             break
         if are_titles(cells, all):
             return place
-        others = (rows[each] for each in places[order + 1 :] if rows[each] != cells)
-        below = list(zip(*others, strict=True))
+        below = list(zip(*(row for row in rows[place + 1 :] if row != cells), strict=True))
         if any(map(is_file, cells)) or any(map(_is_like_those_below, cells, below)):
             break
-        if any(map(is_label_title, cells)):
+        if any(is_label_title(cell) for cell in cells if len(cell) > 1):  # "y" may as well be a label.
             return place
-        if not any(is_number(column[0]) or _has_names(column[:1]) for column in below):
+        if not any(is_number(column[0]) or has_names(column[:1]) for column in below):
             continue  # A heading, with the titles still to come.
-        if any(map(_has_names, below)) or any(all(map(is_number, column)) for column in below[1:]):
+        if any(map(has_names, below)) or any(all(map(is_number, column)) for column in below[1:]):
             return place
     return None
 
@@ -44,32 +41,32 @@ def lone_title(head: Sequence[str], is_file: IsFile) -> int:
     """The line on which a single column has its title, or 0."""
     lines = [(number, line.strip()) for number, line in enumerate(head, start=1) if line.strip()]
     lines = [(number, line) for number, line in lines if not line.startswith(("#", "sep="))]
-    if not lines or is_file(first := unquoted(lines[0][1])):
+    if not lines or is_file(lines[0][1]):
         return 0
-    rest = [unquoted(line) for _, line in lines[1:]]
-    has_names = bool(rest) and all(line.lower().endswith(SUFFIXES) for line in rest)
+    first, *rest = (unquoted(line) for _, line in lines)
+    are_names = bool(rest) and all(line.lower().endswith(SUFFIXES) for line in rest)
     has_numbers = bool(rest) and all(map(is_number, rest))
     is_title = (
         (are_titles(re.split(r"[\s,;]+", first), all) and first not in rest)
         or (has_numbers and re.fullmatch(r"[^\W\d]+", first))
-        or (has_names and first == "0")
+        or (are_names and first == "0")
     )
     return lines[0][0] if is_title else 0
 
 
 def name_column(columns: Columns, is_file: IsFile) -> int | None:
-    def merit(column: int) -> tuple[bool, ...]:
+    def score(column: int) -> tuple[bool, ...]:
         cells, key = columns.cells(column)[:20], columns.key(column)
         if is_label_title(key) or not cells:
             return (False,)
-        signs = (any(map(is_file, cells)), _has_names(cells), bool(key and _NAME_TITLE.fullmatch(key)))
+        signs = (any(map(is_file, cells)), has_names(cells), bool(key and _NAME_TITLE.fullmatch(key)))
         return any(signs), *signs, not columns.is_index(column)
 
-    best = max(range(len(columns)), key=merit)
-    if merit(best)[0]:
+    best = max(range(len(columns)), key=score)
+    if score(best)[0]:
         return best
     left = [column for column in range(len(columns)) if not columns.is_index(column)]
-    others = [column for column in left if not is_label_title(columns.key(column))]
+    others = [column for column in left if not columns.is_label(column)]
     return others[0] if columns.titles and others and len(left) > 1 else None
 
 
@@ -83,19 +80,19 @@ def are_titles(cells: Sequence[str], how_many: Callable[[Iterator[bool]], bool] 
 
 
 def is_remark(cells: Sequence[str]) -> bool:
-    return cells[0].startswith("# ") and not are_titles(cells, all)
+    return f"{cells[0]} ".startswith("# ") and not are_titles(cells, all)
 
 
-def is_totals(cells: Sequence[str], is_file: IsFile) -> bool:
-    """Whether a last row is a spreadsheet's totals: such a word, and then only numbers."""
+def is_totals(cells: Sequence[str]) -> bool:
+    """Whether a last row is a spreadsheet's totals: a word such as Total, and then only numbers."""
     word, *rest = filter(None, cells)
-    return bool(_TOTALS.fullmatch(title_key(word))) and all(map(is_number, rest)) and not is_file(word)
+    return bool(_TOTALS.fullmatch(title_key(word))) and all(map(is_number, rest))
 
 
-def _has_names(cells: Sequence[str]) -> bool:
+def has_names(cells: Sequence[str]) -> bool:
     return any(cell.lower().endswith(SUFFIXES) for cell in cells)
 
 
 def _is_like_those_below(cell: str, column: Sequence[str]) -> bool:
-    """A label may be `y` or `target`. It then comes again, or its name is numbered like the next."""
+    """A label may be `y` or `target`, but it then recurs below, or its file is numbered like the next."""
     return bool(cell) and any(re.sub(r"\d+", "0", cell) == re.sub(r"\d+", "0", each) for each in column)

@@ -16,7 +16,7 @@ from calib.model.inputs import Feeds, InputSpec
 # One sentence, or a pair.
 Text = tuple[str, ...]
 
-# BERT and its kin have no position beyond this.
+# The longest sequence that BERT-like models have position embeddings for.
 _USUAL_LIMIT = 512
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 _ROLES = {
@@ -36,12 +36,8 @@ class TokenizerFile:
         self._library = require("tokenizers", extra="text", purpose="--tokenizer")
         try:
             self._json = self._library.Tokenizer.from_str(decode_text(read_bytes(self.path))).to_str()
-        except (CalibError, KeyboardInterrupt):
-            raise
-        except (
-            BaseException
-        ) as error:  # The library raises a bare Exception, and Rust's panics are not even that.
-            raise CalibError(f"{self.path}: is not a tokenizer file ({error}). {remedy}") from None
+        except BaseException as error:  # A Rust panic is not an Exception.
+            raise CalibError(f"{self.path} is not a tokenizer file ({error}). {remedy}") from None
 
     def __str__(self) -> str:
         return f"tokenizer ({hashlib.sha256(self._json.encode()).hexdigest()[:8]})"
@@ -70,12 +66,10 @@ class Encoder:
             encoding = self._tokenizer.encode(*text)
         except Exception as error:
             raise CalibError(
-                f"{name}: the tokenizer fails on it ({error}). Fix the text, or pass --skip-bad."
+                f"The tokenizer fails on {name} ({error}). Fix the text, or pass --skip-bad."
             ) from None
         if encoding.overflowing:
-            warn(
-                f"Longer texts are cut to {self._limit} tokens, as the model's input or the tokenizer allows."
-            )
+            warn(f"Longer texts are cut to {self._limit} tokens, the limit of the model or tokenizer.")
         mask = np.array(encoding.attention_mask, np.int64)
         values = {
             "input_ids": encoding.ids,
@@ -87,7 +81,7 @@ class Encoder:
 
 
 def _roles(inputs: Sequence[InputSpec]) -> dict[str, str]:
-    """What each input is, by its name. One input of integers, if it alone is left, takes the tokens."""
+    """Each input's role, from its name. If only one integer input is unrecognised, it takes the token ids."""
     if not inputs:
         return {role: role for role in ("input_ids", "attention_mask", "token_type_ids")}
     roles = {}
@@ -105,6 +99,6 @@ def _roles(inputs: Sequence[InputSpec]) -> dict[str, str]:
         if not (role and takes_tokens and (spec.shape is None or len(spec.shape) in (1, 2))):
             raise CalibError(
                 f"The input {spec} cannot be filled from text. A tokenizer gives {', '.join(reversed(_ROLES))}, "
-                "each of one value a token. Tokenize in Python, and save an .npz with one key an input."
+                "each with one value per token. Tokenize in Python, and save an .npz with one key per input."
             )
     return roles

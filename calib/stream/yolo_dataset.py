@@ -1,4 +1,4 @@
-"""An Ultralytics dataset file, such as `data.yaml`: `train` calibrates and `val` judges."""
+"""An Ultralytics dataset file, such as `data.yaml`: `train` is for calibration and `val` for evaluation."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from calib.stream.listing import Files
 from calib.stream.sample import Sample
 
 DATASET_SUFFIXES = (".yaml", ".yml")
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class YoloDataset:
         import yaml
 
         try:  # BaseLoader keeps all values as text, so that the classes `no` and `007` keep their names.
-            settings = yaml.load(decode_text(read_bytes(path, _MOST_BYTES)), yaml.BaseLoader)
+            settings = yaml.load(decode_text(read_bytes(path, _MAX_BYTES)), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-            raise CalibError(f"{path}: is not YAML ({' '.join(str(error).split())}). Fix the file.") from None
+            raise CalibError(f"{path} is not YAML ({' '.join(str(error).split())}). Fix the file.") from None
         if not (isinstance(settings, dict) and settings.keys() & {"train", "val", "validation"}):
             raise CalibError(
-                f"{path}: has neither 'train' nor 'val', so it is not an Ultralytics dataset file. "
+                f"{path} has neither 'train' nor 'val', so it is not an Ultralytics dataset file. "
                 "If it describes the preprocessing, give it to --preprocess."
             )
         settings.setdefault("val", settings.get("validation"))
@@ -47,9 +47,8 @@ class YoloDataset:
     def label_file(image: PathLike) -> Path:
         """Where Ultralytics looks: the last folder called `images` becomes `labels`, and the suffix `.txt`."""
         path = os.path.abspath(image)  # noqa: PTH100
-        return Path(f"{os.sep}labels{os.sep}".join(path.rsplit(f"{os.sep}images{os.sep}", 1))).with_suffix(
-            ".txt"
-        )
+        swapped = f"{os.sep}labels{os.sep}".join(path.rsplit(f"{os.sep}images{os.sep}", 1))
+        return Path(swapped).with_suffix(".txt")
 
     def paths(self, split: str) -> list[Path]:
         """The folders and list files of `train` or `val`."""
@@ -71,7 +70,7 @@ class YoloDataset:
         )
 
     def _roots(self) -> list[Path]:
-        """`--datadir` stands for Ultralytics' `datasets_dir`. Last, `path` is taken to be another machine's."""
+        """`--datadir` stands for Ultralytics' `datasets_dir`. A `path` that does not exist is assumed to have moved."""
         beside, given = self.path.parent, list(map(Path, self.datadirs))
         root = self.settings.get("path")
         if not (root and isinstance(root, str)):

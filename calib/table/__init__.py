@@ -1,1 +1,1 @@
-"""Calibration tables, and the file formats that hold them. Nothing here waits for NumPy."""
+"""Calibration tables, and the file formats that hold them. Nothing here imports NumPy at start-up."""

@@ -49,5 +49,5 @@ def _shortest(value: float, is_exact: Callable[[float], bool]) -> str:
 
 
 def is_usable(scale: float) -> bool:
-    """Whether anything can be divided by `scale`, or drawn on a log axis."""
+    """Whether `scale` is positive and finite."""
     return 0 < scale < math.inf

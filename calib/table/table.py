@@ -1,4 +1,4 @@
-"""`Table`: the scale of every tensor, and the header that says whom they are for."""
+"""`Table`: the scale of every tensor, and the header that names a TensorRT version and calibrator."""
 
 import os
 from collections.abc import ItemsView, Iterator, Mapping, Sequence
@@ -34,7 +34,15 @@ class Origin:
 
 
 class Table(Mapping[str, float]):
-    """A calibration table: an immutable mapping from tensor names to float32 scales."""
+    """A calibration table (TensorRT's calibration cache): an immutable mapping from tensor names to scales.
+
+    Args:
+        scales: Each tensor's scale, which is its range divided by 127. It is rounded to float32.
+        header: The first line of the cache, which names the TensorRT version and the calibrator.
+
+    Example:
+        calib.Table.read("old.cache").with_ranges({"input": 1.0}).with_header("8.6.1").write("new.cache")
+    """
 
     def __init__(self, scales: Mapping[str, float], header: str = DEFAULT_HEADER) -> None:
         parse_header(header)
@@ -44,13 +52,13 @@ class Table(Mapping[str, float]):
 
     @classmethod
     def read(cls, path: PathLike) -> "Table":
-        """Read a table in any known format, told by its content."""
+        """Returns the table in the file at `path`, whose format is detected from its content."""
         data = read_bytes(path, size_limit(_head(path)))
         return cls._parse(data, str(path), Path(path).parent)
 
     @classmethod
     def from_bytes(cls, data: bytes, source: str = "table") -> "Table":
-        """Like `read`. `source` names the data in errors."""
+        """Returns the table in `data`, in any format that `read` takes. Errors call it `source`."""
         return cls._parse(bytes(data), source)
 
     @classmethod
@@ -67,8 +75,8 @@ class Table(Mapping[str, float]):
             verbatim=data if format == "tensorrt" and tensorrt.is_plain(data, table.header) else None,
         )
         repeats = table._origin.repeats
-        if torn := [name for name, scales in repeats.items() if len(set(map(to_hex, scales))) > 1]:
-            notify(f"{source}: has several scales for {some(torn, 3)}, of which the last counts.")
+        if conflicting := [name for name, scales in repeats.items() if len(set(map(to_hex, scales))) > 1]:
+            notify(f"{source} has several scales for {some(conflicting, 3)}, and the last is used.")
         return table
 
     @property
@@ -77,17 +85,17 @@ class Table(Mapping[str, float]):
         return self._header
 
     def to_bytes(self, format: str = "tensorrt") -> bytes:
-        """The table as a file. One that was read from TensorRT's format keeps its bytes."""
+        """Returns the file's content in `format`, as for `write`. An unchanged cache keeps its exact bytes."""
         if format == "tensorrt" and self._origin.verbatim:
             return self._origin.verbatim
         return writer_for(format)(self._scales, self._header)
 
     def write(self, path: PathLike, format: str = "tensorrt") -> None:
-        """Replace `path`, whole or not at all."""
+        """Write `path` atomically. `format` is tensorrt, json, csv, ranges, ort-json, ort-cache or ort-flatbuffers."""
         write_bytes(path, self.to_bytes(format))
 
     def with_header(self, trt_version: str | None = None, algorithm: str | None = None) -> "Table":
-        """The same scales for another TensorRT or calibrator. What is not given is kept."""
+        """Returns a copy with another `trt_version`, such as "8.6.1", or `algorithm`, such as "minmax"."""
         if trt_version is None and algorithm is None:
             return self
         old = parse_header(self._header)
@@ -95,20 +103,21 @@ class Table(Mapping[str, float]):
             raise CalibError("A legacy header holds no TensorRT version. Give an algorithm too.")
         if trt_version is None:
             trt_version = dotted(old.version) if old.version else DEFAULT_VERSION
-        return Table(
-            self._scales, make_header(trt_version, old.algorithm if algorithm is None else algorithm)
-        )
+        algorithm = old.algorithm if algorithm is None else algorithm
+        return Table(self._scales, make_header(trt_version, algorithm))
 
     def with_ranges(self, ranges: Mapping[str, float]) -> "Table":
-        """A copy in which the named tensors have these ranges. A new name adds a tensor."""
+        """Returns a copy with these `ranges`, given by tensor name. A new name adds a tensor."""
         scales = {name: scale_of(float(range_)) for name, range_ in ranges.items()}
         for name, scale in scales.items():
             if not is_usable(scale):
-                raise CalibError(f"'{name}' cannot have the range {ranges[name]}. Give a finite one above 0.")
+                raise CalibError(
+                    f"'{name}' cannot have the range {ranges[name]}. Give a finite range above 0."
+                )
         return Table(self._scales | scales, self._header) if scales else self
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a tensor, with the columns name, hex, scale and range."""
+        """Returns one row per tensor, with the columns name, hex, scale and range."""
         import pandas as pd
 
         rows = [(name, to_hex(scale), scale, range_of(scale)) for name, scale in self._scales.items()]
@@ -161,7 +170,7 @@ def origin_of(table: Table) -> Origin:
 
 def _head(path: PathLike) -> bytes:
     """A file's first bytes. A pipe can be read only once, so it has none."""
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where a folder is closed to us)
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where a folder is unreadable)
         return b""
     with reading(path) as file:
         return file.read(2)

@@ -1,4 +1,4 @@
-"""What each TensorRT version and target takes, as NVIDIA's documentation and parser source state it."""
+"""What each TensorRT version and target supports, as NVIDIA's documentation and parser source state it."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ FP8_COMPUTE_CAPABILITY = 89
 
 
 class Feature(Enum):
-    """Something that not every TensorRT takes: its name in a sentence, and what to do without it."""
+    """A feature that not every TensorRT supports: its name in a sentence, and what to do without it."""
 
     TABLES = ("calibration tables", "Run: calib export MODEL TABLE -o Q.onnx")
     QDQ = ("Q/DQ nodes", "Give the float model and a table.")
@@ -22,7 +22,7 @@ class Feature(Enum):
     DLA = ("DLA on a Jetson", "Build for the GPU, or with the TensorRT that comes with JetPack.")
     QDQ_ON_DLA = (
         "Q/DQ nodes on DLA",
-        "Make a float model and a table of it: calib run Q.onnx DATA --float-model FLOAT.onnx",
+        "Convert it to a float model and a table: calib run Q.onnx DATA --float-model FLOAT.onnx",
     )
 
     def __init__(self, title: str, remedy: str) -> None:
@@ -48,7 +48,7 @@ _RTX = (None, _EXPLICIT)
 
 @dataclass(frozen=True)
 class Release:
-    """A version of TensorRT or of TensorRT-RTX, installed or not. A short one, such as 8, means its last."""
+    """A version of TensorRT or of TensorRT-RTX, installed or not. A partial one, such as 8, means the latest 8.x."""
 
     version: str
     rtx: bool = False

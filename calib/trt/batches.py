@@ -19,15 +19,13 @@ def full_batches(stream: BatchStream, names: Sequence[str]) -> Generator[Feeds, 
     """Batches of the inputs `names`, of the model's own batch size if it has one.
 
     TensorRT reads a whole batch whatever it is given, so a short one repeats its samples: zeros or
-    the previous batch's remains would be counted as data.
+    the previous batch's leftovers would be counted as data.
     """
     inputs = stream.feeder.inputs
     rows = decoded(stream.samples(one_shape=True), stream.feeder, stream.on_bad_sample)
     head, first = list(islice(rows, 1)), None
     size = stream.pass_size if fixed_batch(inputs) else stream.batch_size
-    if not all(
-        row.is_one_row for row in head
-    ):  # A whole input, such as [3, H, W], has no batch axis to fill.
+    if head and not head[0].is_one_row:  # A whole input, such as [3, H, W], has no batch axis to fill.
         size = 1
     for group in grouped((_as_asked(row, names, has_model=bool(inputs)) for row in chain(head, rows)), size):
         first = first or group[0]
@@ -37,7 +35,7 @@ def full_batches(stream: BatchStream, names: Sequence[str]) -> Generator[Feeds, 
         if not inputs and first is group[0]:
             shapes = ", ".join(f"'{name}' as {shape_text(a.shape)} {a.dtype}" for name, a in batch.items())
             warn(
-                f"TensorRT gets {shapes}, and cannot check that. Give tensorrt() the model or network to be sure."
+                f"TensorRT gets {shapes}, unchecked. Pass the model or network to tensorrt() to have that checked."
             )
         yield batch
 

@@ -12,7 +12,7 @@ from calib.errors import CalibError
 
 
 class DeviceBuffers:
-    """One buffer an input, allocated for the first batch. Every later batch must be of its size."""
+    """One buffer per input, allocated for the first batch. Every later batch must be of its size."""
 
     def __init__(self) -> None:
         self._cuda = require("pycuda.driver", extra="tensorrt", purpose="Feeding batches to TensorRT")

@@ -22,7 +22,7 @@ from calib.trt.shapes import ShapeFlags, ShapeRange
 
 @dataclass(frozen=True)
 class Settings:
-    """What the builder is told. Only TensorRT 8 to 10 heed the precisions; later ones read the model."""
+    """The builder's options. Only TensorRT 8 to 10 have precision flags; later ones are strongly typed."""
 
     int8: bool = False
     fp8: bool = False
@@ -99,11 +99,8 @@ def _use_dla(trt: Any, config: Any, core: int, cores: int) -> None:
 
 
 def _capability(trt: Any, arch: Arch) -> Any:
-    known = {
-        f"sm_{name[2:]}": value
-        for name, value in trt.ComputeCapability.__members__.items()
-        if name[:2] == "SM"
-    }
+    members = trt.ComputeCapability.__members__
+    known = {f"sm_{name[2:]}": value for name, value in members.items() if name[:2] == "SM"}
     if str(arch) not in known:
         raise CalibError(
             f"{release_of(trt)} does not build for {arch}. "
@@ -132,7 +129,7 @@ def _add_profile(builder: Any, config: Any, ranges: dict[str, ShapeRange]) -> An
 def _kernels(
     trt: Any, plan: Any, transcript: Transcript, settings: Settings, ranges: dict[str, ShapeRange]
 ) -> list[Kernel]:
-    """The engine's kernels, or none if TensorRT will not tell: a finished engine is never lost over that."""
+    """The engine's kernels, or none if the inspector fails, which must not lose a finished engine."""
     if release_of(trt).rtx:
         return kernels_in_log(transcript.layers)
     try:

@@ -1,4 +1,4 @@
-"""`Int8EntropyCalibrator`: one stream and one table file, for calib's own engine or for TensorRT's."""
+"""`Int8EntropyCalibrator`: which calibrates by itself or serves as TensorRT's calibrator."""
 
 from functools import partial
 from pathlib import Path
@@ -25,9 +25,16 @@ from calib.trt.reuse import check_reusable, warn_of_erased_scores
 
 
 class Int8EntropyCalibrator:
-    """Calibrates on `stream` from its batch `first_batch` on, and keeps the table at `table_path`.
+    """An entropy calibrator that runs by itself, or inside a TensorRT 8 to 10 build.
 
-    With `read_cache`, a table that is already there is used instead, and `stream` may be None.
+    Args:
+        stream: A `BatchStream`, or any data that one takes. It may be None if `table_path` exists.
+        first_batch: The index of the batch to start at.
+        table_path: The calibration cache to write.
+        read_cache: Whether to use the cache at `table_path`, if it exists, instead of calibrating.
+
+    Example:
+        table = calib.Int8EntropyCalibrator(stream, table_path="model.cache").calibrate("model.onnx")
     """
 
     def __init__(
@@ -44,15 +51,15 @@ class Int8EntropyCalibrator:
     def calibrate(
         self, model: ModelLike, *, plugins: Plugins = (), quantize_head: bool = False, **options: Any
     ) -> Table:
-        """The entropy table of `model`. This needs neither TensorRT nor a GPU.
+        """Returns the entropy table of `model`. This needs neither TensorRT nor a GPU.
 
         Args:
             model: A float ONNX model or its path, or a `torch.nn.Module`.
             plugins: References for the model's plugin nodes, as functions or files.
-            quantize_head: Whether a detector's output head gets lines too, which can erase its scores.
+            quantize_head: Whether a detector's output head gets scales too, which can round its scores to zero.
             options: Further arguments of `collect`, such as `device`.
         """
-        # Serving a table should not wait for Numba.
+        # Imported late, since serving a table does not need it.
         from calib.counting.collect import collect
 
         if is_module(model) and self._data is not None:
@@ -67,11 +74,12 @@ class Int8EntropyCalibrator:
         return table
 
     def tensorrt(self, model: Any = None, *, algorithm: str | None = None) -> Any:
-        """A calibrator for `config.int8_calibrator` in TensorRT 8 to 10. Build inside `with` it.
+        """Returns a calibrator for `config.int8_calibrator`. Build inside `with` it, so that errors are raised.
 
-        `model`, an ONNX model or an `INetworkDefinition`, gives batches their size and type; the default is
-        the one last calibrated. `algorithm` is entropy2, entropy or minmax; the default is that of the table
-        being served, or else entropy2.
+        Args:
+            model: An ONNX model or an `INetworkDefinition`, which gives the batches their shape and type.
+                The default is the model that was last calibrated.
+            algorithm: entropy2, entropy or minmax. The default is that of the existing table, or entropy2.
         """
         trt = import_tensorrt("Int8EntropyCalibrator.tensorrt()")
         if not (release := release_of(trt)).takes_tables:
@@ -104,12 +112,12 @@ class Int8EntropyCalibrator:
             warn_of_erased_scores(table, model)
         notify(
             f"Reusing {self._table_path}, with {counted(len(table), 'tensor')}, and reading no data. "
-            "Pass read_cache=False to calibrate afresh."
+            "Pass read_cache=False to calibrate again."
         )
         return table
 
     def _fresh_stream(self, inputs: tuple[InputSpec, ...], model: Model | None) -> BatchStream:
-        """A copy, so that the caller's stream stays where it is. Refuses work whose result would be lost."""
+        """A copy, so that the caller's stream stays where it is. Raises if the table could not be written."""
         if self._data is None:
             if self._read_cache and self._table_path:
                 raise CalibError(

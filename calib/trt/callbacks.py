@@ -17,11 +17,11 @@ _BASES = {
     ENTROPY2: "IInt8EntropyCalibrator2",
     MINMAX: "IInt8MinMaxCalibrator",
 }
-Batches = Callable[[Sequence[str]], Generator[Feeds, None, None]]
+OpenBatches = Callable[[Sequence[str]], Generator[Feeds, None, None]]
 
 
 class Callbacks:
-    """What every calibrator has. TensorRT swallows its errors, so leaving a `with` block raises them."""
+    """The base of every calibrator. TensorRT swallows its errors, so leaving a `with` block raises them."""
 
     def __init__(self) -> None:
         self._failure = Failure()
@@ -57,7 +57,7 @@ class Callbacks:
 class Feeding(Callbacks):
     """Serves batches, and saves TensorRT's table only if it has seen them all."""
 
-    def __init__(self, batches: Batches, save: Callable[[Table], None]) -> None:
+    def __init__(self, batches: OpenBatches, save: Callable[[Table], None]) -> None:
         super().__init__()
         self._open_batches, self._save = batches, save
         self._batches: Generator[Feeds, None, None] | None = None
@@ -79,7 +79,7 @@ class Feeding(Callbacks):
         try:
             self._check_finished()
             if self._failure.error is None:
-                # The view is only lent.
+                # The view is valid only during this call.
                 data = bytes(cache)
                 self._save(Table.from_bytes(data, "TensorRT's table"))
                 self._cache = data
@@ -116,7 +116,7 @@ class Feeding(Callbacks):
 
     def _fail(self, error: BaseException) -> None:
         self._failure.keep(error)
-        notify(f"Calibration failed, so no table is written and the engine is unsound: {error!r}")
+        notify(f"Calibration failed, so no table is written and the engine must not be used: {error!r}")
 
 
 def serving(trt: Any, table: Table, algorithm: str) -> Any:
@@ -126,7 +126,7 @@ def serving(trt: Any, table: Table, algorithm: str) -> Any:
     return calibrator
 
 
-def feeding(trt: Any, batches: Batches, save: Callable[[Table], None], algorithm: str) -> Any:
+def feeding(trt: Any, batches: OpenBatches, save: Callable[[Table], None], algorithm: str) -> Any:
     """A calibrator that feeds TensorRT the batches, and passes the resulting table to `save`."""
     return _derive(trt, algorithm, Feeding, batches, save)
 

@@ -13,33 +13,37 @@ from calib.runtime.tensorrt.log import logger_for, new_transcript
 
 # A library that exports this hands its creators over on request; older ones register them when loaded.
 DYNAMIC_ENTRY = "setLoggerFinder"
-_MOST_LISTED = 100
+_MAX_LISTED = 100
 
 
 def plugin_creator(
     name: str, version: str = "1", *, namespace: str = "", library: PathLike | None = None
 ) -> Any:
-    """The creator of a plugin that comes with TensorRT, or of one in `library`."""
+    """Look up a plugin's creator in TensorRT's registry.
+
+    Args:
+        name: The plugin's name, with its `version` and `namespace`.
+        library: A shared library to load first, for a plugin that does not come with TensorRT.
+    Returns:
+        The `IPluginCreator`.
+    Example:
+        creator = calib.plugin_creator("ScaledClip_TRT", library="libclip.so")
+    """
     trt = import_tensorrt("plugin_creator")
     load_libraries(trt, [] if library is None else [library])
     registry = trt.get_plugin_registry()
     # Before TensorRT 10 there is only the second list; in 10 it lacks the V3 plugins.
-    creators = (
-        registry.all_creators if hasattr(registry, "all_creators") else registry.plugin_creator_list
-    ) or []
-    for creator in creators:
-        if (creator.name, creator.plugin_version, creator.plugin_namespace) == (
-            name,
-            str(version),
-            namespace,
-        ):
-            return creator
+    is_new = hasattr(registry, "all_creators")
+    creators = (registry.all_creators if is_new else registry.plugin_creator_list) or []
+    for each in creators:
+        if (each.name, each.plugin_version, each.plugin_namespace) == (name, str(version), namespace):
+            return each
     candidates = [creator for creator in creators if creator.name == name] or creators
     listed = sorted(_described(each.name, each.plugin_version, each.plugin_namespace) for each in candidates)
     names = {creator.name for creator in candidates} - {name}
     raise CalibError(
         f"{release_of(trt)} has no plugin {_described(name, version, namespace)}.{did_you_mean(name, names)} "
-        f"It has: {', '.join(listed[:_MOST_LISTED]) or 'none'}. Choose one, or name the plugin's library."
+        f"It has: {', '.join(listed[:_MAX_LISTED]) or 'none'}. Choose one, or name the plugin's library."
     )
 
 
@@ -55,7 +59,7 @@ def load_libraries(trt: Any, paths: Sequence[PathLike]) -> None:
         except OSError as error:
             cause = str(error).removeprefix(f"{whole_path}: ")
             raise CalibError(
-                f"{path}: cannot be loaded ({cause}). Rebuild it on this machine against {release_of(trt)}; "
+                f"{path} cannot be loaded ({cause}). Rebuild it on this machine against {release_of(trt)}; "
                 "`calib doctor` gives the compiler flags."
             ) from error
 

@@ -1,17 +1,12 @@
-"""Turns what the probes saw into which features work here, and what would fix the others."""
+"""Works out which features are available on this machine, and how to enable the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from calib.runtime.tensorrt.bindings import (
-    INSTALL_CLASSIC,
-    INSTALL_ON_JETSON,
-    INSTALL_RTX,
-    INSTALL_WITH_CALIBRATORS,
-)
+from calib.runtime.tensorrt import bindings
 from calib.table.targets import Release
+from calib.trt.components import Part
 from calib.trt.gpus import Arch, parse_arch
-from calib.trt.probes import Part
 
 TITLES = {
     "python": "Python",
@@ -56,10 +51,12 @@ def features(parts: Mapping[str, Part], named: Arch | None = None) -> list[Featu
         ("calibrate_dask", "Calibrate on a Dask cluster"): [
             _package(parts, "dask", "pip install 'dask[distributed]'")
         ],
-        ("serve_table", "Hand a table to TensorRT"): [gpu, calibrators],
-        ("serve_batches", "Hand batches to TensorRT"): [gpu, calibrators, pycuda],
-        ("build", "Build engines with TensorRT"): [gpu, _tensorrt(parts, INSTALL_CLASSIC)],
-        ("build_rtx", "Build engines with TensorRT-RTX"): [_package(parts, "tensorrt_rtx", INSTALL_RTX)],
+        ("serve_table", "Give a calibration cache to TensorRT"): [gpu, calibrators],
+        ("serve_batches", "Feed calibration batches to TensorRT"): [gpu, calibrators, pycuda],
+        ("build", "Build engines with TensorRT"): [gpu, _tensorrt(parts, bindings.INSTALL_CLASSIC)],
+        ("build_rtx", "Build engines with TensorRT-RTX"): [
+            _package(parts, "tensorrt_rtx", bindings.INSTALL_RTX)
+        ],
         ("compile_plugins", "Compile plugins"): [_nvcc(parts, named or here)],
     }
     return [Feature(name, title, tuple(filter(None, found))) for (name, title), found in needs.items()]
@@ -156,7 +153,7 @@ def _tensorrt(parts: Mapping[str, Part], install: str) -> Obstacle | None:
     if parts["tensorrt"].version and _gpu(parts):
         return None
     if _on_jetson(parts):
-        install = INSTALL_ON_JETSON
+        install = bindings.INSTALL_ON_JETSON
     return _package(parts, "tensorrt", install)
 
 
@@ -164,6 +161,7 @@ def _calibrators(parts: Mapping[str, Part]) -> Obstacle | None:
     version = parts["tensorrt"].version
     if version and not Release(version).takes_tables:
         return Obstacle(
-            f"{Release(version)} has no calibrators", f"{INSTALL_WITH_CALIBRATORS}  # or use `calib build`"
+            f"{Release(version)} has no calibrators",
+            f"{bindings.INSTALL_WITH_CALIBRATORS}  # or use `calib build`",
         )
-    return _tensorrt(parts, INSTALL_WITH_CALIBRATORS)
+    return _tensorrt(parts, bindings.INSTALL_WITH_CALIBRATORS)

@@ -22,7 +22,7 @@ class Failure:
 
     @contextmanager
     def keeping_interrupts(self) -> Iterator[None]:
-        """Keep the first Ctrl-C in place of raising it.
+        """Record the first Ctrl-C instead of raising it.
 
         Python raises a pending Ctrl-C on entering the next callback, before any `try` of its own.
         """

@@ -18,10 +18,15 @@ _KEPT: dict[tuple[Any, str, str, bytes], Any] = {}
 
 
 def plugin_fields(values: Mapping[str, Any], creator: Any = None) -> Any:
-    """A `PluginFieldCollection` of `values` that stays valid whatever becomes of them.
+    """Returns a `PluginFieldCollection` that stays valid after the Python values are freed.
 
-    With a `creator`, names are checked and values take the declared types. Without one, NumPy values
-    keep their type, and Python's become int32, float32 or text.
+    Args:
+        values: Each field's value by name: a number, a list, an array or text.
+        creator: If given, names are checked against it and values take its declared types. Otherwise NumPy
+            values keep their type, and Python values become int32, float32 or text.
+
+    Example:
+        plugin = creator.create_plugin("clip", calib.plugin_fields({"limit": 6.0}, creator))
     """
     trt = import_tensorrt("plugin_fields")
     declared = None if creator is None else {field.name: field for field in creator.field_names or ()}
@@ -104,7 +109,7 @@ def _check_fit(name: str, numbers: NDArray[Any], dtype: np.dtype[Any]) -> None:
             fractions = numbers[~np.isfinite(numbers) | (numbers != np.rint(numbers))]
             if fractions.size:
                 raise CalibError(
-                    f"The field '{name}' is {dtype}, and {fractions[0]} is not. Give a whole number."
+                    f"The field '{name}' is {dtype}, and {fractions[0]} is not an integer. Give a whole number."
                 )
     # As Python numbers, which compare exactly.
     for extreme in np.sort(numbers)[[0, -1]].tolist() if numbers.size else ():

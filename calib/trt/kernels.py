@@ -50,7 +50,7 @@ class Kernel:
     name: str
     role: Role
     precision: str
-    # The model's nodes that it stems from, which TensorRT records from 8.6 on.
+    # The model's nodes that it comes from, which TensorRT records from 8.6 on.
     nodes: tuple[str, ...] = ()
     multiply_adds: int | None = None
     ms: float | None = None
@@ -78,20 +78,20 @@ def read_kernels(layer_info: PathLike, profile: PathLike | None = None) -> list[
     """The kernels in trtexec's --exportLayerInfo file, with the times in its --exportProfile file."""
     kernels = _read(layer_info, "--exportLayerInfo", kernels_in_json)
     if not kernels:
-        raise CalibError(f"{layer_info}: has no details of any layer. Build the engine again with: {_EXPORT}")
+        raise CalibError(f"{layer_info} has no details of any layer. Build the engine again with: {_EXPORT}")
     if profile is None:
         return kernels
     times = _read(profile, "--exportProfile", _times)
     timed = [replace(each, ms=times[each.name].popleft()) if times[each.name] else each for each in kernels]
     if 2 * sum(each.ms is None for each in timed) > len(timed):
         raise CalibError(
-            f"{profile}: times other layers than {layer_info} lists. Export both files from the same engine."
+            f"{profile} times other layers than {layer_info} lists. Export both files from the same engine."
         )
-    strays = {name: sum(left) for name, left in times.items() if any(left)}
-    if sum(strays.values()) > _NEGLIGIBLE_TIME * sum(each.ms or 0 for each in timed):
+    unmatched = {name: sum(left) for name, left in times.items() if any(left)}
+    if sum(unmatched.values()) > _NEGLIGIBLE_TIME * sum(each.ms or 0 for each in timed):
         warn(
-            f"{profile}: {sum(strays.values()):.3g} ms are left out, since {layer_info} has no kernel for "
-            f"{some(list(strays), 3)}. Check that both files are from the same engine."
+            f"{profile}: {sum(unmatched.values()):.3g} ms are left out, since {layer_info} has no kernel for "
+            f"{some(list(unmatched), 3)}. Check that both files are from the same engine."
         )
     return timed
 
@@ -114,7 +114,7 @@ def _read(path: PathLike, flag: str, parse: Any) -> Any:
         cause = f"is cut off, or is not JSON ({error.msg.lower()}, line {error.lineno})"
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         cause = f"is not what trtexec writes for {flag}"
-    raise CalibError(f"{path}: {cause}. Make it with: {_EXPORT}")
+    raise CalibError(f"{path} {cause}. Make it with: {_EXPORT}")
 
 
 def _times(text: bytes) -> dict[str, deque[float]]:
@@ -129,8 +129,8 @@ def _kernels(described: Iterable[dict[str, Any]]) -> list[Kernel]:
     # An engine lists its layers again for each further optimization profile.
     entries = [each for each in described if not re.search(r" \[profile [1-9]\d*\]", each["Name"])]
     kernels = []
-    # The tensors whose type says how the engine computes: not its inputs, nor the sums of a quantized layer.
-    telling = set()
+    # Tensors whose type shows the engine's precision: not its inputs, nor a quantized layer's accumulators.
+    informative = set()
     for entry in entries:
         role, inputs, outputs = _role(entry), entry.get("Inputs", []), entry.get("Outputs", [])
         weights = entry.get("Weights") or entry.get("ConvWeights") or {}
@@ -138,15 +138,15 @@ def _kernels(described: Iterable[dict[str, Any]]) -> list[Kernel]:
             floats = [each for each in _types([*inputs, *outputs]) if each not in QUANTIZED]
             precision = [*floats, UNKNOWN][0]
         elif role == "other":
-            inner = [each for each in inputs if each.get("Name") in telling]
+            inner = [each for each in inputs if each.get("Name") in informative]
             precision = max(_types(inner) or _types(outputs) or [UNKNOWN], key=NARROWEST_FIRST.index)
         else:
             # The first input decides, since a later one may be a residual that is added in float.
-            # With dynamic shapes no tensor has a type, but the weights and the tactic still tell.
+            # With dynamic shapes no tensor has a type, but the weights and the tactic still show it.
             hints = _named_in(weights.get("Type", ""), entry.get("TacticName", ""))
             precision = [*_types(inputs), *hints, *_types(outputs), UNKNOWN][0]
         if not (role == "arithmetic" and precision in QUANTIZED):
-            telling |= {each.get("Name") for each in outputs}
+            informative |= {each.get("Name") for each in outputs}
         if entry["LayerType"] not in _FREE:
             nodes = [
                 part.rpartition("]")[0].partition(" | ")[0]

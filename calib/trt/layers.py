@@ -26,14 +26,14 @@ class KernelIndex:
                 first, last = (
                     [places[name] for name in _names_in(end) if name in places] for end in span.groups()
                 )
-                # An end that is no node is a constant or the parser's, and says nothing.
+                # An end that is not one of the model's nodes is a constant or was added by the parser.
                 for name in order[min(first, default=0) : max(last, default=len(order)) + 1]:
                     self._spanning[name].append(kernel)
 
     def kernel_of(self, node: str) -> Kernel | None:
         """The kernel that does the node's arithmetic.
 
-        The kernels that quantize, pad and rescale around a layer carry its name too, and say nothing of it.
+        The kernels that quantize, pad and rescale around a layer carry its name too, but do not show its precision.
         """
         named, related = self._named[node], self._named[node] + self._related[node]
         candidates = (

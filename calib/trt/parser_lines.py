@@ -1,6 +1,6 @@
-"""Lines for the tensors that TensorRT's ONNX parser adds, such as the two reshapes around a Conv1d.
+"""Table entries for the tensors that TensorRT's ONNX parser adds, such as the two reshapes around a Conv1d.
 
-Their names hold counters that differ from version to version, so only that version's parser can tell them.
+Their names hold counters that differ from version to version, so only that version's parser knows them.
 """
 
 from contextlib import suppress
@@ -23,7 +23,7 @@ _RESHAPING = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE")
 
 
 def with_parser_lines(table: Table, network: Any) -> Table:
-    """`table`, with a line for each parser-made tensor that holds the very values of one that has a line."""
+    """`table`, with a line for each parser-made tensor that only reshapes a tensor that has a line."""
     scales = dict(table.items())
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type.name in _RESHAPING and is_builder_made(layer.name):
@@ -48,8 +48,8 @@ def completed(table: Table, model: Model) -> Table:
             with parsed(trt, model.path or Path(folder, "model.onnx"), model.name) as (_, network):
                 return with_parser_lines(table, network)
     notify(
-        f"{model.name} has {counted(len(layers), '1-D convolution')}, for which TensorRT's parser adds tensors "
-        "that only the table's own TensorRT version can name. `calib build` adds their lines; with trtexec, "
-        "those layers may run in float."
+        f"{model.name} has {counted(len(layers), '1-D convolution')}, around which TensorRT's parser adds "
+        "tensors whose names depend on its version, so the table has no scales for them. `calib build` adds "
+        "those; with trtexec, these layers may run in float."
     )
     return table

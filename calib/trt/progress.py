@@ -1,4 +1,4 @@
-"""Signs of life from a long build, and a way to stop it."""
+"""Progress notices during a long build, and cancelling it."""
 
 import time
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ NOTICE_SECONDS = 20.0
 
 @contextmanager
 def reporting_progress(trt: Any, config: Any, failure: Failure) -> Iterator[None]:
-    """Say now and then which step the builder is on, and cancel it once there is a `failure`.
+    """Periodically report which step the builder is on, and cancel it once there is a `failure`.
 
     The notices come from a thread, since one step can take minutes and TensorRT 8 reports none.
     """

@@ -1,4 +1,4 @@
-"""Whether an existing table may stand in for calibration."""
+"""Checks that an existing table can be used for a model."""
 
 from calib._util.text import counted, some
 from calib.audit.rules.graph import unknown_names
@@ -10,25 +10,25 @@ from calib.table.table import Table, origin_of
 
 
 def check_reusable(table: Table, model: Model | None, remedy: str) -> None:
-    """Refuse a table that plainly belongs to another model, and warn of one that may disappoint."""
+    """Refuse a table that plainly belongs to another model, and warn of one that may not fit."""
     source = origin_of(table).source
     if not table:
-        raise CalibError(f"{source}: holds no tensors. {remedy}")
+        raise CalibError(f"{source} holds no tensors. {remedy}")
     if unusable := [name for name, scale in table.items() if not is_usable(scale)]:
         warn(f"{source}: TensorRT may refuse the scale of {some(unusable, 3)}. `calib lint` says why.")
     if model is None:
         return
-    strays, builder_made = unknown_names(table, model)
-    known = len(table) - len(strays) - len(builder_made)
-    if len(strays) > known or not known:
+    unknown, builder_made = unknown_names(table, model)
+    known = len(table) - len(unknown) - len(builder_made)
+    if len(unknown) > known or not known:
         raise CalibError(
-            f"{source}: belongs to another model: {model.name} has no {some(strays or builder_made, 3)}. {remedy}"
+            f"{source} belongs to another model: {model.name} has no {some(unknown or builder_made, 3)}. {remedy}"
         )
     # A deeper network of the same family holds all of a shallower one's names, so this cannot be refused.
     covered = sum(name in table for name in model.activations)
     if 2 * covered < len(model.activations):
         warn(
-            f"{source}: covers only {covered:,} of the {counted(len(model.activations), 'tensor')} in "
+            f"{source} covers only {covered:,} of the {counted(len(model.activations), 'tensor')} in "
             f"{model.name}. Check that it was made for this model."
         )
 

@@ -1,4 +1,4 @@
-"""From a model and a table to an engine, by the route that the installed TensorRT has."""
+"""From a model and a table to an engine, in whichever way the installed TensorRT supports."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -9,14 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from calib._util.files import PathLike, check_writable, write_bytes
-from calib.audit.rules.support import (
-    check_quantizers,
-    check_release,
-    features_of,
-    refuse_private_qdq,
-    stored_types,
-    uses_float16,
-)
+from calib.audit.rules import support
 from calib.errors import CalibError, warn
 from calib.model.load import load_model
 from calib.model.model import Model
@@ -39,7 +32,7 @@ class Route(str, Enum):
 
     CACHE = "cache"
     EXPORT = "export"
-    HALF = "fp16"
+    FLOAT16 = "fp16"
     DIRECT = "direct"
 
 
@@ -57,12 +50,12 @@ class Build:
     def route(self) -> Route:
         if self.table is not None:
             return Route.CACHE if self.release.takes_tables else Route.EXPORT
-        converts = self.settings.fp16 and not (self.release.takes_tables or uses_float16(self.model))
-        return Route.HALF if converts else Route.DIRECT
+        converts = self.settings.fp16 and not (self.release.takes_tables or support.uses_float16(self.model))
+        return Route.FLOAT16 if converts else Route.DIRECT
 
     @property
     def sources(self) -> tuple[PathLike, ...]:
-        """The files that go into the engine, which nothing may be written over."""
+        """The files that go into the engine, which must not be overwritten."""
         tables = [] if self.table is None else [origin_of(self.table).source]
         return (self.model.name, *self.model.weight_files, *tables, *self.settings.libraries)
 
@@ -74,26 +67,27 @@ def plan_build(
     table = None if table_path is None else Table.read(table_path)
     if table is not None and model.has_qdq:
         raise CalibError(
-            f"{model.name}: has Q/DQ nodes, with which TensorRT ignores a table. "
+            f"{model.name} has Q/DQ nodes, with which TensorRT ignores a table. "
             f"Drop {table_path}, or give the float model."
         )
     if table is not None:
-        refuse_private_qdq(model, f"Drop {table_path}, or give the float model.")
+        support.refuse_private_qdq(model, f"Drop {table_path}, or give the float model.")
         check_reusable(table, model, "Make one for this model with `calib run`.")
     elif settings.int8 and not model.has_qdq:
-        refuse_private_qdq(model, "Drop --int8.")
+        support.refuse_private_qdq(model, "Drop --int8.")
         raise CalibError(
-            f"{model.name}: has no Q/DQ nodes, so --int8 needs a table. "
+            f"{model.name} has no Q/DQ nodes, so --int8 needs a table. "
             "Make one with `calib run`, and name it after the model."
         )
-    features = features_of(model)
+    features = support.features_of(model)
     fp8 = Feature.FP8 in features
     settings = replace(
         settings,
-        int8=table is not None or (model.has_qdq and (not fp8 or ir.DataType.INT8 in stored_types(model))),
+        int8=table is not None
+        or (model.has_qdq and (not fp8 or ir.DataType.INT8 in support.stored_types(model))),
         fp8=fp8,
         # Without the flag, TensorRT 8 to 10 refuse a float16 model or run it in FP32.
-        fp16=settings.fp16 or (release.takes_tables and uses_float16(model)),
+        fp16=settings.fp16 or (release.takes_tables and support.uses_float16(model)),
         shapes=replace(settings.shapes, for_dla=settings.dla_core is not None),
     )
     build = Build(release, model, table, engine, settings)
@@ -119,7 +113,7 @@ def run_build(trt: Any, build: Build) -> tuple[Engine, Explanation]:
 def _model_to_parse(build: Build, scratch: Path) -> Path:
     if build.table is not None and build.route is Route.EXPORT:
         export(build.model, build.table, scratch, fp16=build.settings.fp16)
-    elif build.route is Route.HALF:
+    elif build.route is Route.FLOAT16:
         save(_in_float16(build.model).ir, scratch)
     else:
         return Path(build.model.name)
@@ -127,11 +121,11 @@ def _model_to_parse(build: Build, scratch: Path) -> Path:
 
 
 def _in_float16(model: Model) -> Model:
-    """Q/DQ nodes come out and go back in, since a layer that mixes types runs in float."""
-    refuse_private_qdq(model, "Drop --fp16, or export it in float16.")
+    """Q/DQ nodes are removed and inserted again, since a layer that mixes types runs in float."""
+    support.refuse_private_qdq(model, "Drop --fp16, or export it in float16.")
     if not model.has_qdq:
         return float16_model(model)
-    if fault := next(check_quantizers(model), None):
+    if fault := next(support.check_quantizers(model), None):
         raise CalibError(
             f"{model.name}: TensorRT cannot take '{fault.tensor}'. {fault.message} {fault.remedy}"
         )
@@ -151,10 +145,10 @@ def _check_target(build: Build, features: set[Feature]) -> None:
         raise CalibError(f"{name}: {' '.join(refusal)}")
     if settings.fp8 and (dla or (settings.arch and settings.arch.number < FP8_COMPUTE_CAPABILITY)):
         raise CalibError(
-            f"{name}: is in FP8, which needs a GPU of compute capability {FP8_COMPUTE_CAPABILITY / 10} or later, "
+            f"{name} is in FP8, which needs a GPU of compute capability {FP8_COMPUTE_CAPABILITY / 10} or later, "
             f"not {'DLA' if dla else settings.arch}. {Feature.FP8.remedy}"
         )
     if dla and not (settings.int8 or settings.fp16):
         raise CalibError("DLA computes only in INT8 and FP16. Give a table, --fp16 or both.")
-    for finding in check_release(build.model, release, dla):
+    for finding in support.check_release(build.model, release, dla):
         warn(f"{name}: {finding.message} {finding.remedy}")

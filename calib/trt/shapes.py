@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from calib.model.model import Model
 
 Shape = tuple[int, ...]
-FREE = -1
+DYNAMIC = -1
 _ENTRY = re.compile(r"\s*(?:(.+?):)?([0-9]{1,9}(?:x[0-9]{1,9})*)\s*(?:,|$)", re.IGNORECASE)
 
 
@@ -21,7 +21,7 @@ _ENTRY = re.compile(r"\s*(?:(.+?):)?([0-9]{1,9}(?:x[0-9]{1,9})*)\s*(?:,|$)", re.
 class ShapeRange:
     """An input's smallest, usual and largest shape: TensorRT's min, opt and max.
 
-    For an input that is itself a shape, these are its values.
+    For a shape tensor, these are its values.
     """
 
     smallest: Shape
@@ -42,15 +42,15 @@ class ShapeFlags:
     def ranges(
         self, inputs: Mapping[str, Shape], shape_inputs: Collection[str] = ()
     ) -> dict[str, ShapeRange]:
-        """A range for each of the `inputs` that has a free axis, and for the values of the `shape_inputs`."""
-        wanted = {name: (FREE,) * math.prod(inputs[name]) for name in shape_inputs}
+        """A range for each of the `inputs` that has a dynamic axis, and for the values of the `shape_inputs`."""
+        wanted = {name: (DYNAMIC,) * math.prod(inputs[name]) for name in shape_inputs}
         smallest, usual, largest = (
             {name: _fitting(name, shape, inputs[name], name in wanted) for name, shape in given.items()}
             for given in self._parsed(inputs)
         )
         ranges = {}
         for name, declared in {**inputs, **wanted}.items():
-            if FREE in declared:
+            if DYNAMIC in declared:
                 middle = usual.get(name) or largest.get(name) or smallest.get(name)
                 middle = middle or _default(name, declared, name in wanted)
                 shapes = smallest.get(name, middle), middle, largest.get(name, middle)
@@ -63,21 +63,21 @@ class ShapeFlags:
         return ranges
 
     def ranges_for(self, model: "Model") -> dict[str, ShapeRange]:
-        """Like `ranges`, with no parser to ask: a short integer input that is given numbers is a shape."""
+        """Like `ranges`, without the parser: a small integer input that is given values is taken for a shape tensor."""
         inputs = {
-            spec.name: tuple(FREE if size is None else size for size in spec.shape or ())
+            spec.name: tuple(DYNAMIC if size is None else size for size in spec.shape or ())
             for spec in model.inputs
         }
         named = {name for given in self._parsed(inputs) for name in given}
         integers = named & {spec.name for spec in model.inputs if spec.dtype.kind == "i"}
-        return self.ranges(inputs, [n for n in integers if len(inputs[n]) < 2 and FREE not in inputs[n]])
+        return self.ranges(inputs, [n for n in integers if len(inputs[n]) < 2 and DYNAMIC not in inputs[n]])
 
     def _parsed(self, inputs: Mapping[str, Shape]) -> list[dict[str, Shape]]:
         return [_parse(texts, inputs) for texts in (self.smallest, self.usual, self.largest)]
 
 
 def spelled(shape: Shape) -> str:
-    return "x".join("?" if size == FREE else str(size) for size in shape)
+    return "x".join("?" if size == DYNAMIC else str(size) for size in shape)
 
 
 def _parse(texts: Sequence[str], inputs: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -112,7 +112,9 @@ def _fitting(name: str, shape: Shape, declared: Shape, is_shape: bool) -> Shape:
         if len(shape) != math.prod(declared):
             raise _needs_values(name, math.prod(declared))
         return shape
-    fits = len(shape) == len(declared) and all(d in (FREE, s) for s, d in zip(shape, declared, strict=True))
+    fits = len(shape) == len(declared) and all(
+        d in (DYNAMIC, s) for s, d in zip(shape, declared, strict=True)
+    )
     if not fits:
         raise CalibError(
             f"The input '{name}' is {spelled(declared)}, so it cannot be {spelled(shape)}. "
@@ -123,20 +125,20 @@ def _fitting(name: str, shape: Shape, declared: Shape, is_shape: bool) -> Shape:
 
 def _needs_values(name: str, count: int) -> CalibError:
     return CalibError(
-        f"The input '{name}' is a shape, so an engine needs its {counted(count, 'value')}. "
-        f"Fill in --shapes {name}:{spelled((FREE,) * count)}."
+        f"The input '{name}' is a shape tensor, so an engine needs its {counted(count, 'value')}. "
+        f"Fill in --shapes {name}:{spelled((DYNAMIC,) * count)}."
     )
 
 
 def _default(name: str, declared: Shape, is_shape: bool) -> Shape:
     if is_shape:
         raise _needs_values(name, len(declared))
-    if FREE in declared[1:]:
+    if DYNAMIC in declared[1:]:
         raise CalibError(
             f"The input '{name}' is {spelled(declared)}, and an engine needs its size. "
             f"Fill in --shapes {name}:{spelled(declared)}."
         )
-    notify(f"Building for batches of 1 in '{name}'. --shapes and --max-shapes choose others.")
+    notify(f"Building for batches of 1 in '{name}'. Use --shapes and --max-shapes for other sizes.")
     return (1, *declared[1:])
 
 
@@ -144,7 +146,7 @@ def _checked(name: str, shapes: ShapeRange) -> ShapeRange:
     smallest, usual, largest = shapes.smallest, shapes.usual, shapes.largest
     if 0 in usual and not shapes.are_values:
         raise CalibError(
-            f"The input '{name}' would be empty at {spelled(usual)}. Give --shapes sizes from 1 on."
+            f"The input '{name}' would be empty at {spelled(usual)}. Give --shapes sizes of 1 or more."
         )
     if not all(low <= middle <= high for low, middle, high in zip(smallest, usual, largest, strict=True)):
         raise CalibError(

@@ -1,4 +1,4 @@
-"""The shell line that makes the same engine with NVIDIA's own tool."""
+"""The trtexec command that builds the same engine."""
 
 import shlex
 from pathlib import Path
@@ -45,7 +45,7 @@ def shell_line(build: Build) -> str:
 def _inputs(build: Build) -> tuple[str, str | None, list[str]]:
     """The model and the cache to give trtexec, and the command that makes one of them."""
     model, table, release = build.model.name, build.table, build.release
-    if build.route is Route.HALF:
+    if build.route is Route.FLOAT16:
         raise CalibError(
             f"The command line tool of {release} has no --fp16, and needs a model that is float16 already. "
             "Drop --print-command to let calib convert it, or give a table."
@@ -55,14 +55,11 @@ def _inputs(build: Build) -> tuple[str, str | None, list[str]]:
     origin = origin_of(table)
     if build.route is Route.EXPORT:
         exported = f"{build.engine}.qdq.onnx"
-        return (
-            exported,
-            None,
-            ["calib", "export", model, origin.source, "-o", exported, *["--fp16"] * build.settings.fp16],
-        )
+        fp16 = ["--fp16"] * build.settings.fp16
+        return exported, None, ["calib", "export", model, origin.source, "-o", exported, *fp16]
     if layers := wrapped_layers(table, build.model):
         warn(
-            f"{origin.source}: has no lines for the tensors that the parser adds around {some(layers, 3)}, so "
+            f"{origin.source} has no lines for the tensors that the parser adds around {some(layers, 3)}, so "
             "trtexec may run those in float. `calib build` on the target adds the lines."
         )
     if origin.verbatim is not None and table.header == make_header(release.version):

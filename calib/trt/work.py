@@ -25,7 +25,7 @@ def multiply_adds(model: Model, ranges: Mapping[str, ShapeRange]) -> dict[str, i
     nodes = [node for node in layers if has_trait(node, Trait.LAYER) or operator(node) == "Attention"]
     tensors = [value for node in nodes for value in _tensors(node) if value.graph is model.ir.graph]
     stated = {name_of(value): dimensions(value) for value in tensors}
-    # Should the model not run, a free first axis is taken for the batch, which scales all layers alike.
+    # If the model cannot run, a dynamic first axis is taken for the batch, which scales all layers alike.
     shapes = {
         name: tuple(size or 1 for size in shape)
         for name, shape in stated.items()

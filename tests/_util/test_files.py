@@ -26,7 +26,7 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, what, sabotage):
     if sabotage == KILL:
         assert result.returncode == -9
     else:
-        assert "old: cannot be written (File too large)" in result.stderr
+        assert "old cannot be written (File too large)" in result.stderr
         assert list(tmp_path.iterdir()) == [old]
 
 

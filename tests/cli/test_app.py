@@ -55,4 +55,4 @@ def test_a_note_is_printed_once(tmp_path, capsys):
     model = save_model(tmp_path / "m.onnx", "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }")
     with pytest.raises(SystemExit):
         invoke(["run", str(model), str(listed), str(listed)])
-    assert capsys.readouterr().err.count("its folder 'old/' is gone") == 1
+    assert capsys.readouterr().err.count("its folder 'old/' does not exist") == 1

@@ -81,7 +81,7 @@ def test_the_nvinfer_lines_read_back_as_the_same_preprocessing(cli, tmp_path, fl
 
 def test_preprocessing_that_nvinfer_lacks_is_refused_before_the_run(cli, net, tmp_path):
     words = "--preset", "imagenet", "-o", tmp_path / "a.cache", "--nvinfer", tmp_path / "n.txt"
-    assert "nvinfer cannot preprocess" in cli("run", net, calib.demo().images, *words).err
+    assert "nvinfer cannot reproduce" in cli("run", net, calib.demo().images, *words).err
     assert not list(tmp_path.iterdir())
 
 

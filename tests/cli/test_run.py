@@ -93,13 +93,13 @@ def test_a_preprocessing_function_from_a_file(cli, here):
         ((*RUN, "--stats", "."), "is a folder"),
         ((*RUN, "--stats", "old"), "also another output"),
         (("run", "m.onnx", "nan.npy", "--stats", "m.onnx"), "also an input"),
-        (("run", "m.onnx", "nan.npy"), r"nan.npy\[2\]: holds NaN"),
-        (("run", DEMO.model, "nan.npy"), r"nan.npy\[.\]: has the shape 2"),
+        (("run", "m.onnx", "nan.npy"), r"nan.npy\[2\] holds NaN"),
+        (("run", DEMO.model, "nan.npy"), r"nan.npy\[.\] has the shape 2"),
         (("run", "old", "nan.npy", "--stats", "s"), "also an input"),
         (("run", "list.txt", "nan.npy"), "list.txt: is not an ONNX model"),
         (("run", "m.onnx", "absent"), "absent: no such file or folder"),
-        (("run", DEMO.model, "list.txt", "--preset", "unit"), "list.txt, line 1: no file"),
-        (("run", DEMO.model, "cut.pgm", "--preset", "unit"), "cut.pgm: is cut off"),
+        (("run", DEMO.model, "list.txt", "--preset", "unit"), "list.txt, line 1: there is no file"),
+        (("run", DEMO.model, "cut.pgm", "--preset", "unit"), "cut.pgm is cut off"),
         (("table", "nan.npy"), "nan.npy: is not a statistics file"),
     ],
 )
@@ -129,7 +129,7 @@ def test_no_input_is_written_over_however_it_was_named(cli, here, command, victi
         command, DEMO.model, "list.txt", "--datadir", "set", "--preprocess", "mine.py:unit", "-o", victim
     )
     assert (result.code, (here / victim).read_bytes()) == (2, before)
-    assert f"{victim}: is also an input" in result.err
+    assert f"{victim} is also an input" in result.err
 
 
 @pytest.mark.parametrize("command", [RUN, ("table", "s.npz"), ("convert", "t")], ids=lambda each: each[0])
@@ -158,7 +158,7 @@ def test_skip_bad_goes_on_and_lists_what_it_skipped(cli, here):
     result = cli("run", DEMO.model, ".", "--preset", "unit", "--skip-bad", "--format", "json")
     summary = json.loads(result.out)
     assert (result.code, summary["samples"], len(summary["skipped"])) == (0, 2, 2)
-    assert "cut.pgm: is cut off" in result.err
+    assert "cut.pgm is cut off" in result.err
     assert r"\x1b[31mtext.jpg" in result.err
 
 

@@ -18,7 +18,7 @@ def with_a_bad_index(folder, batch):
 
 def check_skipping(folder, batch, **options):
     model, data = with_a_bad_index(folder, batch)
-    with pytest.warns(calib.CalibWarning, match="Skipped batch 0, sample 5: .*cannot run it"):
+    with pytest.warns(calib.CalibWarning, match="Skipped a sample: batch 0, sample 5: .*cannot run it"):
         statistics = calib.collect(model, calib.BatchStream(data, skip_bad=True), threads=1, **options)
     good = {name: np.delete(array, 5, axis=0) for name, array in data.items()}
     assert (statistics.samples, len(statistics.provenance.skipped)) == (7, 1)

@@ -168,8 +168,8 @@ for count in (10, 1000):
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        (gaussian(2, 8, 8, 3), r"sample 0: has the shape 8x8x3, which does not fit the input 'x'"),
-        (np.full((1, 3, 8, 8), np.nan), "sample 0: holds NaN"),
+        (gaussian(2, 8, 8, 3), r"sample 0 has the shape 8x8x3, which does not fit the input 'x'"),
+        (np.full((1, 3, 8, 8), np.nan), "sample 0 holds NaN"),
         (np.full((1, 3, 8, 8), 1e300), "do not fit the input"),
         (np.full((1, 3, 8, 8), "a"), "Give numbers"),
         ({"a": gaussian(1, 3), "b": gaussian(1, 3)}, "has nothing for the input 'x'"),

@@ -73,7 +73,7 @@ def test_sizes_are_those_of_the_image_and_not_of_the_input(tmp_path):
         (lambda labels: labels["categories"].pop(), "the category 3 is not among"),
         (lambda labels: labels["images"][0].update(width=0), "has no size"),
         (lambda labels: labels["images"].clear(), "labels for none of the images"),
-        (lambda labels: labels["annotations"].clear(), "finds nothing of what"),
+        (lambda labels: labels["annotations"].clear(), "finds nothing that is labelled"),
     ],
 )
 def test_a_bad_coco_file_is_named_with_its_cause(tmp_path, spoil, message):

@@ -76,7 +76,7 @@ def test_labels_as_people_save_them(tmp_path, content):
 )
 def test_a_bad_label_is_named_by_its_line(tmp_path, line):
     (tmp_path / "a.txt").write_text(f"0 .5 .5 .1 .1\n{line}\n")
-    with pytest.raises(calib.CalibError, match=r"a\.txt, line 2: is not a YOLO label"):
+    with pytest.raises(calib.CalibError, match=r"a\.txt, line 2 is not a YOLO label"):
         read_labels(tmp_path / "a.txt")
 
 

@@ -28,7 +28,7 @@ def test_outputs_of_another_length_have_figures_and_a_word_on_how(tmp_path):
     x = gaussian(20, 64, 8)
     x[1::2] *= 0.01
     quantized = calib.export(path, minmax(path, x))
-    with pytest.warns(calib.CalibWarning, match="'y' has another length .* all of both counts as noise"):
+    with pytest.warns(calib.CalibWarning, match="'y' has another length .* count wholly as noise"):
         (found,) = calib.evaluate(path, quantized, x, p=2).to_dict()["outputs"]
     pairs = [[run(model, x=each[None])["y"] for model in (path, quantized)] for each in x]
     distances = [np.linalg.norm(a - b if a.shape == b.shape else np.vstack([a, b])) for a, b in pairs]

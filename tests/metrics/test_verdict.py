@@ -46,7 +46,7 @@ def classifier(exact, rounded, interval, agreement=0.97):
         ({"task": "embed", "cosine": 0.9, "agreement": 0.5}, "poor", "50.0% of the samples keep"),
         ({"metric_fp32": -200, "metric_int8": -201, "drop": 1}, "good", "from -200 to -201"),
         ({"metric_fp32": 1, "metric_int8": math.nan, "drop": math.nan}, "poor", "to nan"),
-        ({}, "good", "35.0 dB alone"),
+        ({}, "good", "only on an SQNR of 35.0 dB"),
         ({"sqnr_db": -math.inf}, "poor", "-inf dB"),
         ({"layers_int8": 0, "layers_float": 3}, "poor", "say nothing about INT8"),
         ({"layers_int8": 0, "layers_fp8": 2, "layers_float": 1}, "good", "35.0 dB"),

@@ -76,7 +76,7 @@ def edited_about(**changes):
 def test_a_file_that_is_not_as_written_is_refused(tmp_path, key, edit, message):
     arrays = dict(np.load(STORED / "version-1.npz"))
     np.savez(tmp_path / "s.npz", **arrays | {key: edit(arrays)})
-    with pytest.raises(CalibError, match=f"s.npz: .*{message}"):
+    with pytest.raises(CalibError, match=f"s.npz.*{message}"):
         Statistics.read(tmp_path / "s.npz")
 
 

@@ -124,7 +124,7 @@ def test_bad_files_are_refused_when_listed_or_else_skipped(folder):
     (folder / "cut.pgm").write_bytes(pgm(8) + pgm(9)[:-1])
     (folder / "text.png").write_text("hello")
     for name, message in [
-        ("absent", "line 2: no file 'absent'"),
+        ("absent", "line 2: there is no file 'absent'"),
         ("empty", "is empty"),
         ("cut", "is cut off"),
     ]:
@@ -195,7 +195,7 @@ def test_unsafe_or_uneven_array_files_are_refused(tmp_path, monkeypatch):
         "bomb.npz": "above the limit",
     }
     for name, message in expected.items():
-        with pytest.raises(CalibError, match=f"{name}: .*{message}"):
+        with pytest.raises(CalibError, match=f"{name}.*{message}"):
             BatchStream(tmp_path / name).next()
 
 

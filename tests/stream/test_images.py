@@ -54,7 +54,7 @@ def test_a_cut_off_jpeg_is_refused(tmp_path):
     path = tmp_path / "x.jpg"
     Image.effect_noise((64, 64), 50).save(path)
     path.write_bytes(path.read_bytes()[:900])
-    with pytest.raises(CalibError, match=r"x\.jpg: is damaged or cut off"):
+    with pytest.raises(CalibError, match=r"x\.jpg is damaged or cut off"):
         read_image(path, path.name)
 
 
@@ -67,7 +67,7 @@ def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path):
 
 @pytest.mark.parametrize("mode", ["I", "F"])
 def test_the_scale_of_32_bit_pixels_is_not_guessed(tmp_path, mode):
-    with pytest.raises(CalibError, match="no agreed scale"):
+    with pytest.raises(CalibError, match="no standard scale"):
         saved(Image.new(mode, (1, 1), 200), tmp_path / "x.tiff")
 
 

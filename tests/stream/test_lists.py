@@ -1,6 +1,7 @@
 """Lists and label files as people save them, and files that are neither."""
 
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -79,12 +80,12 @@ def test_names_under_a_folder_since_renamed(folder, old):
         ("file,width,height\ncat.pgm,3,5\ndog.pgm,4,6\n", True, "columns are 'file', 'width', 'height'"),
         ("file,label,target\ncat.pgm,3,5\ndog.pgm,4,6\n", False, "columns are 'file', 'label', 'target'"),
         ("cat.pgm,3,cat\ndog.pgm,4,dog\n", False, "untitled, and begin with 'cat.pgm', '3', 'cat'"),
-        ("gone.pgm,2\ncat.pgm,3\ndog.pgm,4\n", True, "line 1: no file 'gone.pgm'"),
-        ("gone,owl\ncat,cat\ndog,dog\n", True, "line 1: no file 'gone"),
-        ("cat.pgm\nother/dog.pgm\n", True, "line 2: no file 'other/dog.pgm'"),
+        ("gone.pgm,2\ncat.pgm,3\ndog.pgm,4\n", True, "line 1: there is no file 'gone.pgm'"),
+        ("gone,owl\ncat,cat\ndog,dog\n", True, "line 1: there is no file 'gone"),
+        ("cat.pgm\nother/dog.pgm\n", True, "line 2: there is no file 'other/dog.pgm'"),
         ("m/cat.pgm,3\ntrain/dog.pgm,4\n", False, r"no label for .*dog"),
         ("cat.pgm,3\na/dog.pgm,4\nb/dog.pgm,5\n", False, r"no label for .*dog"),
-        ('file,label\n"cat.pgm",3\ndog.pgm,4\n"owl.pgm,5\n', True, "line 4: is not CSV"),
+        ('file,label\n"cat.pgm",3\ndog.pgm,4\n"owl.pgm,5\n', True, "line 4 is not CSV"),
         (
             "It was a fine day, and warm.\nNothing at all happened then.\n",
             True,
@@ -120,6 +121,38 @@ def test_a_first_row_is_data_whatever_it_resembles(folder, start, as_list):
     assert read(folder, f"{start}0,y\n{start}1,n\n", as_list) == ["y", "n"]
 
 
+@pytest.mark.parametrize("header", ["", "filename\n", "file{0}label\n", "# note\n"])
+@pytest.mark.parametrize("separator", [" ", ",", "\t"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("my cat.pgm", None), ("dog.pgm", "n"), ("owl.pgm", "big cat")],
+        [("1 cat.pgm", None), ("2 dog.pgm", None), ("3 owl.pgm", 5)],
+        [("cat 1", 3), ("cat 2", None), ("cat 3", 5)],
+        [("my image", None), ("class a", 4), ("owl", 5)],
+        [("a,b.pgm", None), ("dog.pgm", 4), ("owl.pgm", 5)],
+        [("1", 3), ("2", None), ("3", 5)],
+        [("image", 3), ("label", 4), ("total", 5)],
+    ],
+)
+def test_every_line_that_names_a_file_is_a_sample(tmp_path, rows, separator, header):
+    expected = [(name.removesuffix(".pgm"), label) for name, label in rows]
+    for stem, _ in expected:
+        (tmp_path / f"{stem}.pgm").write_bytes(b"P5 1 1 255 x")
+    lines = [name if label is None else f"{name}{separator}{label}" for name, label in rows]
+    (tmp_path / "l.txt").write_text(header.format(separator) + "\n".join(lines))
+    samples = BatchStream(tmp_path / "l.txt", preprocess="raw").samples()
+    assert [(Path(sample.name).stem, sample.label) for sample in samples] == expected
+
+
+def test_a_line_that_is_skipped_on_a_guess_is_reported(folder, caplog):
+    assert read(folder, "Datei,Klasse\ncat.pgm,3\ndog.pgm,4\nTotal,7\n") == [3, 4]
+    assert [message.partition("l.csv, ")[2] for message in caplog.messages] == [
+        "line 1 is skipped as a header: Datei,Klasse",
+        "line 4 is skipped as a row of totals: Total,7",
+    ]
+
+
 def test_a_first_label_that_comes_again_is_no_title(folder):
     assert read(folder, "y\ny\n", as_list=False) == ["y", "y"]
 
@@ -152,7 +185,7 @@ def test_utf_16_with_or_without_a_mark(folder, encoding):
 )
 def test_other_files_are_named_for_what_they_are(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(CalibError, match=f"{name}: .*{message}"):
+    with pytest.raises(CalibError, match=f"{name} .*{message}"):
         list(BatchStream(tmp_path / name, preprocess="raw"))
 
 

@@ -73,22 +73,22 @@ def test_the_raster_begins_in_the_right_place(data):
         (b"", "is empty"),
         (b"GIF89a", "not a Netpbm image"),
         (b"P6\n2 2", "header is cut off"),
-        (b"P6\n2 -2\n255\n", "b'-' where a number belongs"),
+        (b"P6\n2 -2\n255\n", "b'-' in place of a number"),
         (b"P6\n0 2\n255\n", "says 0x2"),
         (b"P6\n2 2\n65536\n", "maxval 65536"),
         (b"P6\n2 2\n255\nabc", "has 3 of its 12 bytes"),
         (b"P2\n2 2\n255\n1 2 3", "has 3 of its 4 values"),
         (b"P2\n1 1\n255\n1 2", "holds 2 values"),
-        (b"P2\n1 1\n255\n1.5", "no pixel value"),
+        (b"P2\n1 1\n255\n1.5", "not a pixel value"),
         (b"P5\n1 1\n15\n\x10", "value 16, above its maxval of 15"),
         (b"P6\n99999 99999\n255\n", "above the limit"),
     ],
 )
 def test_damage_is_named(data, message):
-    with pytest.raises(CalibError, match=f"x.ppm: .*{message}"):
+    with pytest.raises(CalibError, match=f"x.ppm .*{message}"):
         decoded(data)
 
 
 def test_bytes_after_the_last_image_are_not_dropped_silently():
-    with pytest.warns(CalibWarning, match="ignoring bytes"):
+    with pytest.warns(CalibWarning, match="extra bytes"):
         assert len(decoded(b"P5 1 1 255 abc")) == 1

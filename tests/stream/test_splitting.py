@@ -90,7 +90,7 @@ def test_where_both_readings_fit_both_are_named(model, given, caplog):
     with pytest.raises(CalibError, match=both):
         fed(model(POOLED.format("P")), gaussian(5, 4))
     assert len(fed(model(CENTRED), gaussian(5, 4))) == 5
-    assert "Going on with 5 samples" in caplog.text
+    assert "It is read as 5 samples" in caplog.text
 
 
 @pytest.mark.parametrize("text", [CHW, "g (float[3,2,2] x) => (float[3,2,2] y) { y = Relu(x) }"])

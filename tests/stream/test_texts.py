@@ -83,10 +83,10 @@ def test_inputs_of_other_names(opened):
     [
         ({"inputs": (*BERT, "pixel_values")}, "'pixel_values'.* cannot be filled from text"),
         ({"inputs": ("a", "b")}, "'a'.* cannot be filled from text"),
-        ({"text": b"caf\xe9"}, "line 1: is not UTF-8"),
+        ({"text": b"caf\xe9"}, "line 1 is not UTF-8"),
         ({"text": "\n"}, "holds no text"),
         ({"text": "a,b,n\nx y z,u v w,1\n", "name": "t.csv"}, "columns are 'a', 'b', 'n'"),
-        ({"text": "text,label\ngood,1\nbad,1\nvery, very bad,0\n", "name": "t.csv"}, "line 4: has 3 cells"),
+        ({"text": "text,label\ngood,1\nbad,1\nvery, very bad,0\n", "name": "t.csv"}, "line 4 has 3 cells"),
     ],
 )
 def test_refusals(opened, options, message):

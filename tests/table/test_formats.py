@@ -239,18 +239,18 @@ def test_an_output_that_is_also_quantized_keeps_its_name_in_fp16(tmp_path):
 )
 def test_a_spreadsheet_s_totals_are_no_tensor(last, names, caplog):
     assert list(Table.from_bytes(f"name,hex,range\na,,1\nb,,2\n{last}\n".encode())) == names
-    assert ("line 4: is a row of totals" in caplog.text) == (len(names) == 2)
+    assert ("line 4 is a row of totals" in caplog.text) == (len(names) == 2)
 
 
 def test_a_name_with_two_scales_is_never_settled_in_silence(caplog):
     assert Table.from_bytes(b"1\na: 3f000000\nb: 1\nb: 1\na: 3f800000\n")["a"] == 1
-    assert caplog.messages == ["table: has several scales for 'a', of which the last counts."]
+    assert caplog.messages == ["table has several scales for 'a', and the last is used."]
 
 
 @pytest.mark.parametrize("item", [b"{}", b"[]", b'{"a":0}', b"0"])
 def test_json_with_more_parts_than_any_table_is_refused_unparsed(item, monkeypatch):
     monkeypatch.setattr(limits, "TABLE_TENSORS", 100)
-    with pytest.raises(CalibError, match="more than a table at the limit"):
+    with pytest.raises(CalibError, match="too large for a table"):
         Table.from_bytes(b'{"tensors":[' + (item + b",") * 2000)
     full = Table({f"t{number}": 1.0 for number in range(100)})
     for format in ("json", "ort-json"):

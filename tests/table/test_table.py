@@ -85,18 +85,18 @@ def test_a_table_as_editors_save_it_reads_as_the_clean_one(saved):
         (b"1\na 3c010a14\n", "line 2: .* is not of the form"),
         (b"1\na: \n", "line 2: 'a' has no scale"),
         (b"1\na: 3c010a14\nb: 3c01", "line 3: .* cut off"),
-        (b"1\na: 3c010a14\n1\n", "line 3: is a second header"),
-        (b"1\n<<<<<<< HEAD\na: 3c010a14\n", "line 2: is a merge conflict marker"),
+        (b"1\na: 3c010a14\n1\n", "line 3 is a second header"),
+        (b"1\n<<<<<<< HEAD\na: 3c010a14\n", "line 2 is a merge conflict marker"),
         (b"a: 40000000\nb: 3c010a14\n", "line 1: .* is not a header"),
         (b"TRT-86\na: 3c010a14\n", "line 1: 'TRT-86' is not a header"),
         (b"a:1.5\nb:two\nc:3\n", "line 2: 'b:two' is not of the form 'name:2.5'"),
         (b"a 1.5\nb\nc 3\n", "line 2: 'b' is not of the form 'name 2.5'"),
-        (b'{"a": [0, 1],\n"b": [0,', "line 2: is not JSON"),
+        (b'{"a": [0, 1],\n"b": [0,', "line 2 is not JSON"),
         (b'{"architectures": ["ViT"]}', "'architectures' has no .min, max."),
         (b'{"a":' * 100_000, "nests too deeply"),
         (b"name,range\na,1\nb,wide\n", "line 3: 'wide' is not a range"),
-        (b"name,range\na,1,5\n", "line 2: has 3 cells under 2"),
-        (b"name,range\n,1\n", "line 2: has no name"),
+        (b"name,range\na,1,5\n", "line 2 has 3 cells under 2"),
+        (b"name,range\n,1\n", "line 2 has no name"),
         (b"name;range\na;1,500\n", "line 2: the comma in 1,500 may mark"),
         (b"Dear reader,\nhello.\n", "line 1: .* no known table format"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
@@ -135,7 +135,7 @@ def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
 def test_too_many_lines_and_too_long_a_line_are_refused():
     with pytest.raises(CalibError, match="limit of 1,000,000 tensors"):
         Table.from_bytes(b"1\n" + b"a: 0\n" * (limits.TABLE_TENSORS + 1))
-    with pytest.raises(CalibError, match="line 2: is longer than the limit of 65,536"):
+    with pytest.raises(CalibError, match="line 2 is longer than the limit of 65,536"):
         Table.from_bytes(b"1\n" + b"a" * limits.LINE_CHARACTERS + b": 0\n")
 
 

@@ -147,7 +147,7 @@ def test_a_plugin_node_needs_its_library(rtx, build, plugin_library):
     [
         (["--int8"], "--int8 needs a table"),
         (["absent.cache"], "absent.cache: no such file"),
-        (["other.cache"], "other.cache: belongs to another model"),
+        (["other.cache"], "other.cache belongs to another model"),
         (["m.cache", "--arch", "H100"], "does not build for sm_90. Choose from sm_75"),
         (["m.cache", "--useDLA", 0], "has no DLA"),
         (["m.cache", "--trt-version", "8.6"], "only with --print-command"),
@@ -206,7 +206,7 @@ def test_a_shape_input_takes_its_values_from_the_flags(rtx, build):
         '{ big = Resize(x, "", "", size) [conv] y = Conv(big, w) }',
         w=gaussian(16, 16, 1, 1),
     )
-    assert "is a shape, so an engine needs its 4 values. Fill in --shapes size:?x?x?x?" in build().err
+    assert "is a shape tensor, so an engine needs its 4 values. Fill in --shapes size:?x?x?x?" in build().err
     flags = "--shapes", "size:1x16x12x12", "--max-shapes", "size:1x16x20x20"
     outcome = build(*flags, "--format", "json")
     assert json.loads(outcome.out)["layers"] == [

@@ -47,7 +47,7 @@ def test_bad_libraries(rtx, tmp_path):
     with pytest.raises(CalibError, match=r"libbad\.so: no such file"):
         calib.plugin_creator("Any", library=library)
     library.write_text("a pointer to a large file\n" * 9)
-    with pytest.raises(CalibError, match=r"libbad\.so: cannot be loaded \(invalid ELF header\)"):
+    with pytest.raises(CalibError, match=r"libbad\.so cannot be loaded \(invalid ELF header\)"):
         calib.plugin_creator("Any", library=library)
 
 

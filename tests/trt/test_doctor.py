@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from calib.errors import CalibError
-from calib.trt import probes
+from calib.trt import components
 from calib.trt.doctor import features
 from calib.trt.gpus import parse_arch
 from calib.trt.probes import PROBES, Part, probe
@@ -98,14 +98,14 @@ def test_a_broken_package_is_reported(tmp_path, monkeypatch, source, problem):
 def test_a_package_that_hangs_is_reported(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import time; time.sleep(60)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(probes, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(components, "TIMEOUT_SECONDS", 0.3)
     assert "no answer" in probe("torch").problem
 
 
 def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch):
     release = tmp_path / "nv_tegra_release"
     release.write_text("# R36 (release), REVISION: 4.3, GCID: 38968081, BOARD: generic, EABI: aarch64\n")
-    monkeypatch.setattr(probes, "TEGRA_RELEASE", release)
+    monkeypatch.setattr(components, "TEGRA_RELEASE", release)
     monkeypatch.setenv("PATH", str(tmp_path))
     PROBES["jetpack"](part := Part())
     assert part == Part("6", details={"l4t": "36.4.3"})

@@ -173,7 +173,7 @@ def test_a_wrong_file_gets_one_error(cli, exported, file, text, message):
     (exported / file).write_text(text)
     outcome = cli("build", "--layer-info", "layers.json", "--profile", "profile.json")
     assert (outcome.code, outcome.out) == (2, "")
-    assert re.fullmatch(f"error: {file}: {message}.*\n", outcome.err)
+    assert re.fullmatch(f"error: {file} {message}.*\n", outcome.err)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_float_work_that_is_not_counted_is_not_called_nothing(cli, exported):
     ]
     (exported / "layers.json").write_text(json.dumps({"Layers": layers}))
     text = cli("build", "--layer-info", "layers.json").out
-    assert "warning: Work of unknown size is not quantized, in 'lstm'." in text
+    assert "warning: Some layers of unknown cost are not quantized: 'lstm'." in text
 
 
 def test_time_that_belongs_to_no_kernel_is_not_dropped_in_silence(cli, exported):

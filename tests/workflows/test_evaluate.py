@@ -121,9 +121,9 @@ def test_plugin_references_run_in_both_models(tmp_path):
     [
         ({"labels": [10] * 120}, "classes run from 0 to 9"),
         ({"labels": [1, 2]}, "2 labels for"),
-        ({"labels": "."}, "Labels of boxes need the outputs of a detector"),
+        ({"labels": "."}, "Box labels need the outputs of a detector"),
         ({"labels": ".", "task": "classify"}, "Pass --task detect"),
-        ({"labels": [1] * 120, "task": "detect"}, "a folder with one YOLO text file an image"),
+        ({"labels": [1] * 120, "task": "detect"}, "a folder with one YOLO text file per image"),
         ({"decode": print, "task": "embed"}, "--decode reads a detector's outputs"),
         ({"task": "yolo"}, r"the model gives 'logits' \[1, 10\]"),
         ({"task": "ssd"}, "needs two outputs"),

@@ -59,7 +59,7 @@ def test_labels_are_never_scored_against_a_guess_or_dropped_silently(tmp_path, s
     with pytest.warns(CalibWarning, match="labels are not used"):
         calib.evaluate(model, table, samples, labels=[0] * 200)
     with (
-        pytest.warns(CalibWarning, match="no class index"),
+        pytest.warns(CalibWarning, match="not a class index"),
         pytest.raises(CalibError, match="cannot be scored"),
     ):
         calib.tune(dense(tmp_path / "m.onnx"), samples, labels=["cat"] * 200, max_drop=0.5)

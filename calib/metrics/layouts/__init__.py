@@ -1,1 +1,1 @@
-"""How detectors lay out their outputs. A layout is told by shapes and values, never by a name."""
+"""How detectors lay out their outputs. A layout is recognised from shapes and values, never from names."""

@@ -21,26 +21,24 @@ _CONTRACT = (
 
 
 @dataclass(frozen=True)
-class Decoded(Layout):
+class UserLayout(Layout):
     function: Decode
     needs_nms: bool
     name: str = "--decode"
 
     def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
         corners, scores, *classes = _call(self.function, outputs, size)
-        return (
-            ranked(corners, classes[0], scores, confidence)
-            if classes
-            else candidates(corners, scores, confidence)
-        )
+        if classes:
+            return ranked(corners, classes[0], scores, confidence)
+        return candidates(corners, scores, confidence)
 
     def anchors(self, outputs: Feeds, size: Size) -> Anchors | None:
         corners, scores, *classes = _call(self.function, outputs, size)
         return None if classes else (corners, scores)
 
 
-def decoded_by(function: Decode, example: Example) -> Decoded:
-    return Decoded(function, needs_nms=len(_call(function, *example)) == 2)
+def decoded_by(function: Decode, example: Example) -> UserLayout:
+    return UserLayout(function, needs_nms=len(_call(function, *example)) == 2)
 
 
 def _call(function: Decode, outputs: Feeds, size: Size) -> list[np.ndarray]:

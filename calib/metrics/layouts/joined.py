@@ -7,23 +7,8 @@ import numpy as np
 
 from calib.errors import CalibError
 from calib.metrics.boxes import from_centres
-from calib.metrics.layouts.layout import (
-    MOST_QUERIES,
-    Anchors,
-    Example,
-    ScoredRows,
-    Size,
-    anchors_a_cell,
-    are_corners,
-    are_fractions,
-    are_probabilities,
-    are_sizes,
-    grid,
-    in_pixels,
-    matrix,
-    rows_of,
-    stack,
-)
+from calib.metrics.layouts import layout
+from calib.metrics.layouts.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
 from calib.model.inputs import Feeds
 
 _CONFIDENT = 0.25
@@ -61,7 +46,9 @@ def recognise(examples: Sequence[Example]) -> Joined | None:
             continue
         # Anchors outnumber classes, except on a small input.
         is_wide = first.shape[0] < first.shape[1]
-        for transposed in (is_wide, not is_wide) if anchors_a_cell(size, min(first.shape)) else (is_wide,):
+        for transposed in (
+            (is_wide, not is_wide) if layout.anchors_per_cell(size, min(first.shape)) else (is_wide,)
+        ):
             if found := _recognise(name, transposed, examples):
                 return found
     return None
@@ -70,41 +57,48 @@ def recognise(examples: Sequence[Example]) -> Joined | None:
 def _recognise(output: str, transposed: bool, examples: Sequence[Example]) -> Joined | None:
     samples = [rows_of(each[output], transposed=transposed) for each, _ in examples]
     first, size = samples[0], examples[0][1]
-    a_cell = anchors_a_cell(size, len(first))
+    per_cell = layout.anchors_per_cell(size, len(first))
     if any(each.shape[1] != first.shape[1] for each in samples):
         return None
     rows = stack(samples)
     # Mask coefficients and keypoints follow the scores, and do not stay between 0 and 1.
-    end = 4 + int(np.append(are_probabilities(rows[:, 4:]), False).argmin())
+    end = 4 + int(np.append(layout.are_probabilities(rows[:, 4:]), False).argmin())
     if end == 4 or not len(rows):
         return None
     boxes, scores = rows[:, :4], rows[:, 4:end]
-    if a_cell == 1 and _are_offsets(first[:, :4], size):
+    if per_cell == 1 and _are_offsets(first[:, :4], size):
         return Joined("YOLOX", output, transposed, end, end > 5, "offsets", False, True)
-    coding = "corners" if a_cell and boxes[:, :2].std(0).all() and are_corners(boxes) else "centres"
-    if coding == "centres" and not are_sizes(boxes):
+    coding = "corners" if per_cell and boxes[:, :2].std(0).all() and layout.are_corners(boxes) else "centres"
+    if coding == "centres" and not layout.are_sizes(boxes):
         return None
-    in_fractions = are_fractions(boxes)
+    in_fractions = layout.are_fractions(boxes)
     if in_fractions and _are_more_scores(rows):
         return None
-    if not (a_cell or transposed) and in_fractions and len(first) <= MOST_QUERIES and not _coincide(scores):
+    if (
+        not (per_cell or transposed)
+        and in_fractions
+        and len(first) <= layout.MAX_QUERIES
+        and not _follow_objectness(scores)
+    ):
         return Joined("RT-DETR", output, transposed, end, False, coding, True, False)
-    if a_cell == 1:
-        objectness = end > 5 and (_stay_high(scores) or (not transposed and _coincide(scores)))
+    if per_cell == 1:
+        objectness = end > 5 and (
+            _high_on_background(scores) or (not transposed and _follow_objectness(scores))
+        )
     else:  # Where the rows fit no pyramid, only their orientation tells the family.
-        objectness = end > 5 and (a_cell > 1 or not transposed)
+        objectness = end > 5 and (per_cell > 1 or not transposed)
     name = "YOLOv5" if objectness else "YOLOv8"
     return Joined(name, output, transposed, end, objectness, coding, in_fractions, True)
 
 
 def _are_offsets(boxes: np.ndarray, size: Size) -> bool:
     """Offsets are too small for pixels, and unlike fractions they do not follow their cells across the input."""
-    cells = grid(size, len(boxes))
+    cells = layout.grid(size, len(boxes))
     assert cells is not None
     places = (cells[:, :2] + 0.5) * cells[:, 2:] / size[::-1]
     return bool(
         np.abs(boxes).max() <= max(8, min(size) / 4)
-        and not are_probabilities(boxes).all()
+        and not layout.are_probabilities(boxes).all()
         and np.median(np.abs(boxes[:, :2] - places)) > 0.1
     )
 
@@ -115,13 +109,13 @@ def _are_more_scores(rows: np.ndarray) -> bool:
     return bool(np.median(used[:, :2]) < 0.1) or np.allclose(used.sum(1), 1, atol=1e-2)
 
 
-def _stay_high(scores: np.ndarray) -> bool:
-    """Whether the later scores are high on the background, where those behind an objectness are not trained."""
+def _high_on_background(scores: np.ndarray) -> bool:
+    """Whether class scores are high on the background, as they are only when an objectness precedes them."""
     background = np.median(scores[:, 1:].max(1))
     return bool(background > max(0.01, 10 * np.median(scores[:, 0])))
 
 
-def _coincide(scores: np.ndarray) -> bool:
+def _follow_objectness(scores: np.ndarray) -> bool:
     """Whether another score is high wherever the first is, as it would not be if the first were a class's."""
     others = scores[scores[:, 0] >= _CONFIDENT, 1:]
     is_constant = bool((scores[:, 0] == 1).all())  # YOLOv6 writes ones in the objectness's place.
@@ -129,11 +123,11 @@ def _coincide(scores: np.ndarray) -> bool:
 
 
 def _decoded(offsets: np.ndarray, size: Size) -> np.ndarray:
-    cells = grid(size, len(offsets))
+    cells = layout.grid(size, len(offsets))
     if cells is None:
         raise CalibError(
             f"{len(offsets):,} anchors fit no known strides on an input of {size[0]}x{size[1]}. "
             "Read the outputs with --decode FILE.py:FUNCTION."
         )
-    # A ruined model's sizes must not overflow.
+    # The clip keeps a badly quantized model's sizes from overflowing.
     return np.hstack([offsets[:, :2] + cells[:, :2], np.exp(offsets[:, 2:].clip(max=20))]) * cells[:, 2:]

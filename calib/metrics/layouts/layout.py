@@ -1,4 +1,4 @@
-"""What every layout can do, and the tests of values that several of them make."""
+"""The interface of a detector's output layout, and the checks by which layouts are recognised."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,14 +18,14 @@ Example = tuple[Feeds, Size]
 Anchors = tuple[np.ndarray, np.ndarray]
 
 # A head with more rows than this has one for each anchor, not for each query or detection.
-MOST_QUERIES = 1000
+MAX_QUERIES = 1000
 # The usual three levels first; then with P6, with P2, with both, with P7, and the two of tiny models.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (8, 16, 32, 64, 128), (16, 32))
 _SLACK = 1e-3
 
 
 class Layout(ABC):
-    """`name` is for people. `needs_nms` is false where the model has removed its duplicates itself."""
+    """`name` is shown in reports. `needs_nms` is false where the model has removed its duplicates itself."""
 
     name: str
     needs_nms: bool
@@ -73,7 +73,7 @@ def stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 @lru_cache(maxsize=16)
 def grid(size: Size, anchors: int) -> np.ndarray | None:
-    """The column, row and stride of each cell, if some feature pyramid over `size` has so many cells."""
+    """The column, row and stride of each cell, if some feature pyramid over `size` has that many cells."""
     for strides in _STRIDES:
         shapes = [(math.ceil(size[0] / stride), math.ceil(size[1] / stride)) for stride in strides]
         if sum(map(math.prod, shapes)) == anchors:
@@ -85,7 +85,7 @@ def grid(size: Size, anchors: int) -> np.ndarray | None:
     return None
 
 
-def anchors_a_cell(size: Size, anchors: int) -> int:
+def anchors_per_cell(size: Size, anchors: int) -> int:
     """1 for an anchor-free head, 3 for YOLOv5's, and 0 where no pyramid fits."""
     return next((n for n in (1, 3, 2, 4) if not anchors % n and grid(size, anchors // n) is not None), 0)
 

@@ -7,20 +7,8 @@ from itertools import permutations
 import numpy as np
 
 from calib.metrics.boxes import Boxes, from_centres, ranked
-from calib.metrics.layouts.layout import (
-    MOST_QUERIES,
-    Example,
-    Layout,
-    Size,
-    anchors_a_cell,
-    are_corners,
-    are_fractions,
-    are_probabilities,
-    are_sizes,
-    in_pixels,
-    matrix,
-    stack,
-)
+from calib.metrics.layouts import layout
+from calib.metrics.layouts.layout import Example, Layout, Size, in_pixels, matrix, stack
 from calib.model.inputs import Feeds
 
 # Where the box begins, and the columns of the score and the class, by the width of a row. In rows of seven the
@@ -46,7 +34,7 @@ class Listed(Layout):
         rows, (box, score, label) = _rows(outputs, self.widths, self.count), self.columns
         rows = rows[rows[:, label] > -0.5]
         corners = rows[:, box : box + 4] if self.has_corners else from_centres(rows[:, box : box + 4])
-        corners = in_pixels(corners, size) if are_fractions(corners) else corners
+        corners = in_pixels(corners, size) if layout.are_fractions(corners) else corners
         return ranked(corners, rows[:, label].round().clip(max=2**30), rows[:, score], confidence)
 
 
@@ -57,15 +45,17 @@ def recognise(examples: Sequence[Example]) -> Listed | None:
         if (first := matrix(array)) is None or first.shape[1] < 4:
             continue
         length, width = first.shape
-        # A score or a class that the rows lack is an output of its own, with one number a row.
+        # A score or a class that the rows lack is an output of its own, with one number per row.
         others = [name for name in outputs if name != main and outputs[name].size == length]
-        a_cell = anchors_a_cell(size, length)
-        if a_cell > 1 and width > 5:  # YOLOv5 with one class, whose score for it may be exactly 1.
+        per_cell = layout.anchors_per_cell(size, length)
+        if per_cell > 1 and width > 5:  # YOLOv5 with one class, whose score for it may be exactly 1.
             continue
         for parts in permutations(others, max(0, 6 - width)):
             widths = {main: width} | dict.fromkeys(parts, 1)
             count = next((name for name in counts if name not in widths), None) if parts else None
-            if found := _recognise(examples, widths, count, needs_nms=bool(a_cell) or length > MOST_QUERIES):
+            if found := _recognise(
+                examples, widths, count, needs_nms=bool(per_cell) or length > layout.MAX_QUERIES
+            ):
                 return found
     return None
 
@@ -77,7 +67,7 @@ def _recognise(
         rows = stack([_rows(outputs, widths, count) for outputs, _ in examples])
     except ValueError:  # The outputs' sizes agreed in one sample by chance.
         return None
-    is_integer, is_score = (rows == rows.round()).all(0), are_probabilities(rows.clip(0))
+    is_integer, is_score = (rows == rows.round()).all(0), layout.are_probabilities(rows.clip(0))
     for box, score, label in _COLUMNS.get(rows.shape[1], _COLUMNS[6][:1]):
         boxes = rows[rows[:, score] > 0, box : box + 4]
         if not (is_integer[label] and is_score[score] and rows[:, score].min(initial=0) >= -1):
@@ -85,7 +75,7 @@ def _recognise(
         # One class, numbered 1, could pass for a score, and padding that is all zero for a class.
         if len(boxes) and is_integer[score] and not is_integer.all():
             continue
-        if (has_corners := are_corners(boxes)) or (len(widths) > 1 and are_sizes(boxes)):
+        if (has_corners := layout.are_corners(boxes)) or (len(widths) > 1 and layout.are_sizes(boxes)):
             name = "EfficientNMS" if count else "end-to-end"
             return Listed(name, widths, (box, score, label), count, has_corners, needs_nms)
     return None

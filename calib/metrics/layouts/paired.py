@@ -1,4 +1,4 @@
-"""One output of boxes and another of every class's scores: SSD, DETR and their like."""
+"""One output of boxes and another of every class's scores: SSD, DETR and similar models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,21 +8,8 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from calib.metrics.boxes import from_centres
-from calib.metrics.layouts.layout import (
-    MOST_QUERIES,
-    Anchors,
-    Example,
-    ScoredRows,
-    Size,
-    are_corners,
-    are_fractions,
-    are_probabilities,
-    are_sizes,
-    in_pixels,
-    matrix,
-    rows_of,
-    stack,
-)
+from calib.metrics.layouts import layout
+from calib.metrics.layouts.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
 from calib.model.inputs import Feeds
 
 
@@ -55,15 +42,15 @@ class Paired(ScoredRows):
 def recognise(examples: Sequence[Example]) -> Paired | None:
     """With four classes either output could be the boxes, and corners are the surer sign."""
     found = filter(None, (_recognise(pair, examples) for pair in permutations(examples[0][0], 2)))
-    return max(found, key=lambda layout: (layout.has_corners, layout.background is not None), default=None)
+    return max(found, key=lambda paired: (paired.has_corners, paired.background is not None), default=None)
 
 
 def recognise_ssd(examples: Sequence[Example]) -> Paired | None:
-    """The user's word that the first of several classes is the background, even where it never scores."""
-    layout = recognise(examples)
-    if layout and layout.needs_nms and layout.rows(*examples[0])[1].shape[1] > 1:
-        return replace(layout, background=layout.background or 0)
-    return layout
+    """Under `--task ssd`, the first of several classes is the background even if it never scores."""
+    paired = recognise(examples)
+    if paired and paired.needs_nms and paired.rows(*examples[0])[1].shape[1] > 1:
+        return replace(paired, background=paired.background or 0)
+    return paired
 
 
 def _recognise(pair: tuple[str, str], examples: Sequence[Example]) -> Paired | None:
@@ -84,13 +71,13 @@ def _recognise(pair: tuple[str, str], examples: Sequence[Example]) -> Paired | N
     if not len(rows):
         return None
     boxes, scores = rows[:, :4], rows[:, 4:]
-    has_corners, in_fractions = are_corners(boxes), are_fractions(boxes)
-    are_logits = not are_probabilities(scores).all()
-    if not (has_corners or (are_sizes(boxes) and (in_fractions or not are_logits))):
+    has_corners, in_fractions = layout.are_corners(boxes), layout.are_fractions(boxes)
+    are_logits = not layout.are_probabilities(scores).all()
+    if not (has_corners or (layout.are_sizes(boxes) and (in_fractions or not are_logits))):
         return None
     background = _background(scores, least=0 if are_logits else 0.5)
     activation = None if not are_logits else "sigmoid" if background is None else "softmax"
-    is_detr = not has_corners and in_fractions and count <= MOST_QUERIES
+    is_detr = not has_corners and in_fractions and count <= layout.MAX_QUERIES
     name = "DETR" if is_detr else "SSD"
     return Paired(name, pair, transposed, activation, background, has_corners, in_fractions, not is_detr)
 

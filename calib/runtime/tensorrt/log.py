@@ -1,4 +1,4 @@
-"""What TensorRT says while it works."""
+"""Captures TensorRT's log."""
 
 import logging
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ class Transcript:
     layers: str = ""
 
     def cause(self) -> str:
-        """The first error: later ones are its echoes."""
+        """The first error: later ones are its consequences."""
         return " ".join(self.errors[0].split()).rstrip(".") if self.errors else "it gave no reason"
 
 

@@ -1,1 +1,1 @@
-"""Preprocessing settings from the files that users already have: one module a kind of file."""
+"""Preprocessing settings from the files that users already have: one module per kind of file."""

@@ -45,13 +45,15 @@ _UNRELATED = """
 
 def settings(groups: Groups, path: PathLike) -> Settings:
     is_nvdspreprocess = "user-configs" in groups or groups["property"].keys() & _NVDSPREPROCESS
-    # An empty key is as good as none.
+    # An empty value counts as absent.
     properties, user = (
         {key: value for key, value in groups.get(name, {}).items() if value != ""}
         for name in ("property", "user-configs")
     )
     if "mean-file" in properties | user:
-        raise ValueError("'mean-file' holds a mean for each pixel, where calib has one for each channel")
+        raise ValueError(
+            "'mean-file' holds a mean for each pixel, but calib supports only one for each channel"
+        )
     result = _nvdspreprocess(properties, user) if is_nvdspreprocess else _nvinfer(properties)
     result |= {"divide": 1} | (_tao_geometry(user) if _is_tao(user) else _geometry(properties, path))
     # YAML's aliases can repeat one group any number of times.
@@ -62,7 +64,7 @@ def settings(groups: Groups, path: PathLike) -> Settings:
     keys = [key for key in (*properties, *streams) if not (key == "process-mode" and is_whole_frame)]
     if ignored := [key for key in dict.fromkeys(keys) if _is_among(key, _SELECTORS)]:
         notify(
-            f"{path}: ignoring {some(ignored)}, as calib takes whole images and loads no library. "
+            f"{path}: calib ignores {some(ignored)}, because it takes whole images and loads no library. "
             "If the model sees regions or detected objects, calibrate on crops of those."
         )
     return result
@@ -92,7 +94,7 @@ def _nvdspreprocess(properties: Group, user: Group) -> Settings:
             raise ValueError(f"'{key}' differs from the {length:g} of 'network-input-shape'")
     is_bgr = _choice(properties, "network-color-format", 3) == 1
     numbers = _numbers_of(user, "pixel-normalization-factor", per_channel=_is_tao(user))
-    if is_bgr and _is_tao(user):  # It normalises before it orders the channels.
+    if is_bgr and _is_tao(user):  # That library normalises before it orders the channels.
         numbers = {key: each[::-1] for key, each in numbers.items()}
     return numbers | {"bgr": is_bgr, "size": size}
 
@@ -150,7 +152,7 @@ def _choice(group: Group, key: str, count: int = 2) -> int:
     text = str(_text(group, key) if key in group else 0).lower()
     number = {"false": "0", "true": "1"}.get(text, text)
     if number not in map(str, range(count)):
-        raise ValueError(f"'{key}' is '{text}', and calib follows only 0 to {count - 1}")
+        raise ValueError(f"'{key}' is '{text}', but calib supports only 0 to {count - 1}")
     return int(number)
 
 
@@ -159,7 +161,7 @@ def _numbers(group: Group, key: str) -> list[float]:
     try:
         return [float(each) for each in text.split(";")]
     except ValueError:
-        raise ValueError(f"{key} is '{text}', where numbers between semicolons belong") from None
+        raise ValueError(f"{key} is '{text}', but it must be numbers separated by semicolons") from None
 
 
 def _text(group: Group, key: str) -> str:

@@ -37,16 +37,8 @@ PROCESSORS: dict[str, Settings] = {
     "RTDetr": _DETR | {"do_normalize": False, "max_size": None},
     **dict.fromkeys(("MaskFormer", "Mask2Former"), _MASKFORMER),
 }
-_COMMON = (
-    "do_resize",
-    "size",
-    "crop_size",
-    "pad_size",
-    "do_rescale",
-    "rescale_factor",
-    "image_mean",
-    "image_std",
-)
+_COMMON: tuple[str, ...] = ("do_resize", "size", "crop_size", "pad_size")
+_COMMON += ("do_rescale", "rescale_factor", "image_mean", "image_std")
 # These concern labels, masks, text and the library itself. calib always converts to RGB.
 _UNRELATED = """
     image_processor_type feature_extractor_type processor_class _processor_class _valid_processor_keys _max_size
@@ -70,7 +62,7 @@ def settings(stated: Settings) -> Settings:
     if config.get("do_flip_channels", True) is not True:
         raise ValueError("transformers ignores 'do_flip_channels'. Write 'do_flip_channel_order' instead")
     if kind == "MobileViT" and config["do_normalize"]:
-        raise ValueError("'do_normalize' is set, which MobileViT's processor ignores. Take it out")
+        raise ValueError("'do_normalize' is set, which MobileViT's processor ignores. Remove it")
     geometry = _geometry(kind, config)
     _check_fixed_size(kind, config, geometry)
     return _numbers(config) | geometry | {"interpolation": Image.Resampling(config["resample"]).name.lower()}
@@ -92,7 +84,7 @@ def _processor(stated: Settings) -> tuple[str, Settings]:
     if kind and kind not in PROCESSORS:
         steps = [name for name in active if name not in known]
         such_as = f", with {some(steps)}," if steps else ""
-        raise ValueError(f"its '{key}' {stated[key]}{such_as} has steps that calib does not follow")
+        raise ValueError(f"its '{key}' {stated[key]}{such_as} has steps that calib does not support")
     refuse_unknown(active, known)
     return kind or ("ConvNext" if "crop_pct" in stated else ""), defaults
 
@@ -152,9 +144,7 @@ def _geometry(kind: str, config: Settings) -> Settings:
         if crop[0] >= _CONVNEXT_STRETCH_SIZE:
             return {"size": crop}
     elif kind == "ConvNext" or (kind == "PoolFormer" and size.keys() != {"shortest_edge"}):
-        raise ValueError(
-            "'crop_pct' goes with other sizes than these. Check 'image_processor_type' and 'size'"
-        )
+        raise ValueError("'crop_pct' does not apply to these sizes. Check 'image_processor_type' and 'size'")
     if size.keys() == {"shortest_edge"}:
         side = size["shortest_edge"]
         side = int(256 / 224 * side if kind == "Levit" else side / config.get("crop_pct", 1))
@@ -179,17 +169,17 @@ def _size(given: int | list[int] | Settings, is_square: bool) -> Settings:
 
 def _both_sides(size: Settings, key: str) -> tuple[int, int]:
     if size.keys() != {"height", "width"}:
-        raise ValueError(f"'{key}' gives {some(list(size))}, where calib needs a height and a width")
+        raise ValueError(f"'{key}' gives {some(list(size))}, but calib needs a height and a width")
     return size["height"], size["width"]
 
 
 def _check_fixed_size(kind: str, config: Settings, geometry: Settings) -> None:
-    """calib neither rounds sizes to a multiple nor pads after normalising, so those steps must have nothing to do."""
+    """calib neither rounds sizes to a multiple nor pads after normalising, so those steps must be no-ops."""
     fixed = geometry.get("size") if geometry.get("resize") != "fit" else None
     if kind == "Yolos" and geometry and not fixed:
-        raise ValueError("YOLOS rounds the sides that 'size' gives to multiples of 16, which calib does not")
+        raise ValueError("YOLOS rounds the sides that 'size' gives to multiples of 16, which calib cannot do")
     for key in _MULTIPLES:
         if config.get(key, 1) > 1 and not (fixed and all(side % config[key] == 0 for side in fixed)):
-            raise ValueError(f"'{key}' rounds the sides to multiples of {config[key]}, which calib does not")
+            raise ValueError(f"'{key}' rounds the sides to multiples of {config[key]}, which calib cannot do")
     if "pad_size" in config and _both_sides(_size(config["pad_size"], True), "pad_size") != fixed:
-        raise ValueError("'pad_size' pads the image after normalising it, which calib does not")
+        raise ValueError("'pad_size' pads the image after normalising it, which calib cannot do")

@@ -1,4 +1,4 @@
-"""Tells a config's kind by its content, and hands it to that kind's reader."""
+"""Detects a preprocessing config's kind from its content, and calls the right reader."""
 
 import configparser
 import json
@@ -20,7 +20,7 @@ _MALFORMED = (ValueError, TypeError, ArithmeticError, LookupError, AttributeErro
 
 
 def read_config(path: PathLike) -> Settings:
-    """Fields of `Preprocess`."""
+    """The fields of `Preprocess` that the config specifies."""
     text = decode_text(read_bytes(path, _JSON_BYTES)).rstrip("\0\x1a")
     try:
         if text.lstrip().startswith("{"):
@@ -30,7 +30,7 @@ def read_config(path: PathLike) -> Settings:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         cause = " ".join(cause.replace('in "<unicode string>",', "at").split())[:_CAUSE_CHARACTERS]
         raise CalibError(
-            f"{path}: cannot be used for preprocessing: {cause}{'' if cause.endswith(('.', '?')) else '.'} "
+            f"{path} cannot be used for preprocessing: {cause}{'' if cause.endswith(('.', '?')) else '.'} "
             "Without a config, give --divide, --mean and --std, or name a function or a Hugging Face processor "
             "of your own with --preprocess file.py:name."
         ) from error
@@ -61,12 +61,12 @@ def _groups(text: str, source: str) -> deepstream.Groups:
         groups = yaml.load(plain.expandtabs(), yaml.BaseLoader)
     elif re.search("primary-gie|infer_config", text):
         raise ValueError(
-            "it is the config of deepstream-app or nvinferserver. Give that of nvinfer, which the "
-            "application's config-file names, or of nvdspreprocess"
+            "it is the config of deepstream-app or nvinferserver. Give nvinfer's config instead "
+            "(the application's config-file key names it), or nvdspreprocess's"
         )
     if not (isinstance(groups, dict) and isinstance(groups.get("property"), dict) and groups["property"]):
         raise ValueError(
-            "it is neither JSON of Hugging Face or timm, nor a DeepStream config with a [property] group"
+            "it is neither a Hugging Face or timm JSON file, nor a DeepStream config with a [property] group"
         )
     groups |= {f"group-{number}": each for number, each in enumerate(groups.get("group", ()))}
     return {name: group for name, group in groups.items() if isinstance(group, dict)}

@@ -17,7 +17,7 @@ def refuse_unknown(keys: Iterable[str], understood: Collection[str]) -> None:
 
 
 def centre_crop(mode: str, scaled: tuple[int, int], kept: tuple[int, int], key: str) -> Settings:
-    """Stretch to `scaled`, or cover it, and keep the centre. `key` is blamed where one fraction cannot say so."""
+    """Resize to `scaled` and keep the centre. The error names `key` if no single crop fraction does that."""
     fraction = kept[0] / scaled[0]
     is_in_proportion = int(kept[1] / fraction + 1e-6) == scaled[1]
     if fraction > 1 or not is_in_proportion or (mode == "crop" and kept[0] != kept[1]):

@@ -17,7 +17,7 @@ def settings(stated: Settings) -> Settings:
     refuse_unknown(stated, (*_UNDERSTOOD, *_UNRELATED.split()))
     config = _DEFAULTS | stated
     if config["crop_mode"] not in _MODES:
-        raise ValueError(f"'crop_mode' is '{config['crop_mode']}', and calib follows only center and squash")
+        raise ValueError(f"'crop_mode' is '{config['crop_mode']}', but calib supports only center and squash")
     if len(config["input_size"]) != 3 or config["input_size"][0] not in (1, 3):
         raise ValueError(f"'input_size' is {config['input_size']}, which is not one grey or colour image")
     _, rows, columns = config["input_size"]

@@ -1,4 +1,4 @@
-"""Our own CSV, for spreadsheets: name, hex, scale and range, of which two suffice to read it."""
+"""calib's CSV, for spreadsheets: name, hex, scale and range. The name and one value column are enough."""
 
 import csv
 import io
@@ -42,7 +42,7 @@ def read(text: str, source: str) -> Contents:
         if delimiter := delimiter_of(line):
             break
     else:
-        raise CalibError(f"{source}: has no row of column names. Start it with: name,range")
+        raise CalibError(f"{source} has no row of column names. Start it with: name,range")
     columns = _columns(line, delimiter)
     rows = []
     for number, line in lines:
@@ -56,7 +56,7 @@ def read(text: str, source: str) -> Contents:
             rows.append((dict(zip(columns, row, strict=False)), f"{source}, line {number}"))
     entries = [_entry(*row) for row in rows[:-1]]
     if entries and _is_total(rows[-1][0], entries):
-        notify(f"{rows[-1][1]}: is a row of totals, so it is skipped.")
+        notify(f"{rows[-1][1]} is a row of totals, so it is skipped.")
         return Contents(entries)
     return Contents(entries + [_entry(*row) for row in rows[-1:]])
 
@@ -95,7 +95,7 @@ def _entry(row: dict[str, str], place: str) -> tuple[str, float]:
     if name.startswith("'") and _needs_guard(name):
         name = name[1:]
     elif not (name := name.strip()):
-        raise CalibError(f"{place}: has no name. Give it one, or delete the row.")
+        raise CalibError(f"{place} has no name. Give it one, or delete the row.")
     cells = {column: row.get(column, "").strip() for column in VALUE_COLUMNS}
     for column, cell in cells.items():
         if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) and not cells["hex"]:

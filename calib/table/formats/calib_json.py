@@ -1,4 +1,4 @@
-"""Our own JSON, which loses nothing. `calib show --format json` prints the same."""
+"""calib's JSON, which is lossless. `calib show --format json` prints the same."""
 
 import json
 import math
@@ -32,7 +32,7 @@ def read(document: JsonObject, source: str) -> Contents:
 
 
 def write(scales: Mapping[str, float], header: str) -> bytes:
-    """One tensor a line, so that the file diffs well."""
+    """One tensor per line, so that the file diffs well."""
     lines = ",\n".join(f"  {json.dumps(entry(name, scale))}" for name, scale in scales.items())
     return f'{{"header": {json.dumps(header)}, "tensors": [\n{lines}\n]}}\n'.encode()
 

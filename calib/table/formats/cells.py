@@ -1,4 +1,4 @@
-"""Our JSON and CSV give a scale three times: as hex, scale and range. This settles which one counts."""
+"""calib's JSON and CSV give each value as hex, scale and range. This decides which of them to use."""
 
 import math
 import re
@@ -14,17 +14,17 @@ _HEX = re.compile(r"(0x)?[0-9a-f]{1,8}", re.IGNORECASE)
 
 
 def scale_in(cells: Mapping[str, str], place: str) -> float:
-    """The scale that a row's cells give. A decimal that alone departs from the hex was edited, and wins."""
+    """The scale that a row's cells give. If just one decimal differs from the hex, it was edited, and is used."""
     scales = {column: _parse(column, cells[column], place) for column in VALUE_COLUMNS if cells.get(column)}
     if not scales:
-        raise CalibError(f"{place}: has no hex, scale or range. Give one, or delete the tensor.")
+        raise CalibError(f"{place} has no hex, scale or range. Give one, or delete the tensor.")
     exact = next(iter(scales.values()))
-    departing = [column for column, scale in scales.items() if not _agree(scale, exact, cells[column])]
-    if not departing:
+    differing = [column for column, scale in scales.items() if not _agree(scale, exact, cells[column])]
+    if not differing:
         return exact
-    if len(scales) == 3 and len(departing) == 1:
-        notify(f"{place}: the {departing[0]} was edited, so it replaces the hex.")
-        return scales[departing[0]]
+    if len(scales) == 3 and len(differing) == 1:
+        notify(f"{place}: the {differing[0]} was edited, so it replaces the hex.")
+        return scales[differing[0]]
     raise CalibError(f"{place}: its {' and '.join(scales)} disagree. Keep the right one and empty the rest.")
 
 

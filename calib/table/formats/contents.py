@@ -20,7 +20,7 @@ ORT_DROPS_THE_SIGN = (
 class Contents:
     """Names and float32 scales in the file's order, repeats included.
 
-    `losses` says, in sentences, what the file held or lacked that a table cannot show.
+    `losses` are sentences on the information that is lost in reading this format as a table.
     """
 
     entries: Sequence[tuple[str, float]]
@@ -36,7 +36,7 @@ def table_lines(text: str, source: str) -> Iterator[tuple[int, str]]:
 def check_count(tensors: int, source: str) -> None:
     if tensors > limits.TABLE_TENSORS:
         raise CalibError(
-            f"{source}: holds more than the limit of {limits.TABLE_TENSORS:,} tensors. "
+            f"{source} holds more than the limit of {limits.TABLE_TENSORS:,} tensors. "
             "Check that it is the right file."
         )
 
@@ -45,8 +45,11 @@ def damaged(source: str, number: int, line: str, cause: str) -> CalibError:
     """The error for a line that cannot be read."""
     place = f"{source}, line {number}"
     if re.match(r"(<{7}|={7}|>{7})( |$)", line):
-        return CalibError(f"{place}: is a merge conflict marker. Keep one side's whole table.")
-    return CalibError(f"{place}: {cause}. Fix the line, or get a fresh copy of the table.")
+        return CalibError(
+            f"{place} is a merge conflict marker. Keep the whole table from one side of the conflict."
+        )
+    joint = " " if cause.startswith(("is ", "has ")) else ": "
+    return CalibError(f"{place}{joint}{cause}. Fix the line, or get a fresh copy of the table.")
 
 
 def excerpt(text: str) -> str:
@@ -54,7 +57,7 @@ def excerpt(text: str) -> str:
 
 
 def check_fit_on_lines(names: Iterable[str]) -> None:
-    """Refuse names that would not come back whole from a format of one tensor a line."""
+    """Refuse names that would not survive a round trip through a format of one tensor per line."""
     for name in names:
         if "\n" in name or "\r" in name or "\0" in name or name.startswith("\ufeff"):
             cause = "holds a line break or a control character"

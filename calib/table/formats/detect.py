@@ -1,4 +1,4 @@
-"""Tells the formats apart by content, since TensorRT and ONNX Runtime both write a `.cache`."""
+"""Detects a table's format from its content, since TensorRT and ONNX Runtime both write a `.cache`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ _LINE_READERS: dict[str, Callable[[str, str], Contents]] = {
     "ranges": RANGES.read,
     "ort-cache": ORT_CACHE.read,
 }
-_ENGINE = "is a TensorRT engine, which keeps no table. Give the calibration cache that it was built from."
+_ENGINE = "is a TensorRT engine, which holds no calibration table. Give the calibration cache that it was built from."
 _MISTAKEN_FILES = {
     b"PK\3\4": "is a zip archive. If it holds statistics, make a table from them with `calib table`.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
@@ -49,19 +49,17 @@ def writer_for(format: str) -> Writer:
 
 
 def size_limit(head: bytes) -> int:
-    """The most bytes that a file may have which starts with `head`."""
+    """The size limit for a file that starts with `head`."""
     return limits.PROTOBUF_BYTES if _is_onnx(head) else limits.TABLE_BYTES
 
 
 def read_any(data: bytes, source: str, folder: Path | None = None) -> tuple[str, Contents]:
     """The format's name, and what the data holds."""
     if len(data) > (limit := size_limit(data)):
-        raise CalibError(
-            f"{source}: is larger than the limit of {limit >> 20} MiB. Check that it is a table."
-        )
+        raise CalibError(f"{source} is larger than the limit of {limit >> 20} MiB. Check that it is a table.")
     for magic, explanation in _MISTAKEN_FILES.items():
         if data.startswith(magic) and not _starts_with_a_range(data):
-            raise CalibError(f"{source}: {explanation}")
+            raise CalibError(f"{source} {explanation}")
     if ort_flatbuffers.recognises(data):
         format, contents = "ort-flatbuffers", ort_flatbuffers.read(data, source)
     elif _is_onnx(data):
@@ -102,7 +100,7 @@ def _line_format(text: str, source: str) -> str:
     if not lines:
         if text.strip("\ufeff\0\x1a \t\r\n"):
             return "tensorrt"
-        raise CalibError(f"{source}: is empty. Calibrate again, or get a fresh copy of the table.")
+        raise CalibError(f"{source} is empty. Calibrate again, or get a fresh copy of the table.")
     number, first = next(iter(lines.items()))
     if is_header(first) or (
         first.startswith("TRT-") and not _starts_with_a_range(first.encode(errors="replace"))
@@ -114,7 +112,7 @@ def _line_format(text: str, source: str) -> str:
     if 2 * len(votes) >= len(lines):
         return max(_LINE_READERS, key=votes.count)
     if "\0" in head:
-        raise CalibError(f"{source}: is binary data in no known table format. Check the path.")
+        raise CalibError(f"{source} is binary data in no known table format. Check the path.")
     cause = f"{excerpt(first)} is not a header, and the lines are in no known table format"
     raise damaged(source, number, first, cause)
 

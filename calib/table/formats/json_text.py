@@ -28,17 +28,17 @@ def parse(text: str, source: str) -> JsonObject:
     except json.JSONDecodeError as error:
         raise damaged(source, error.lineno, "", f"is not JSON ({error.msg}, column {error.colno})") from None
     except RecursionError:
-        raise CalibError(f"{source}: nests too deeply to be a table. Check the path.") from None
+        raise CalibError(f"{source} nests too deeply to be a table. Check the path.") from None
     return document
 
 
 def _check_size(text: str, source: str) -> None:
     """Parsed JSON can take fifty times its text's size, so its parts are counted first."""
     most = limits.TABLE_TENSORS + 16
-    tagged = min(text.count('"CLS"'), 3 * most)  # ONNX Runtime has three such objects a tensor.
+    tagged = min(text.count('"CLS"'), 3 * most)  # ONNX Runtime has three such objects per tensor.
     allowed = {"{": most + tagged, "[": 3 * most, '":': 4 * most + 2 * tagged, ",": 12 * most}
     if any(text.count(mark) > count for mark, count in allowed.items()):
         raise CalibError(
-            f"{source}: holds more than a table at the limit of {limits.TABLE_TENSORS:,} tensors would. "
+            f"{source} is too large for a table, given the limit of {limits.TABLE_TENSORS:,} tensors. "
             "Check that it is the right file."
         )

@@ -22,7 +22,7 @@ def read(data: bytes, source: str) -> Contents:
         pairs = _pairs(data, source)
     except (struct.error, TypeError, ValueError) as error:
         raise CalibError(
-            f"{source}: starts like ONNX Runtime's calibration.flatbuffers, but is damaged or cut off. "
+            f"{source} starts like ONNX Runtime's calibration.flatbuffers, but is damaged or cut off. "
             "Get a fresh copy, or use the calibration.json beside it."
         ) from error
     for name, value in pairs:

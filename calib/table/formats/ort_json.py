@@ -15,7 +15,7 @@ from calib.table.scale import range_text, scale_of
 def read(document: JsonObject, source: str) -> Contents:
     if document.keys() & {"CLS", "calibration_method"} and isinstance(document.get("data"), JsonObject):
         document = document["data"]
-    entries, lopsided = [], 0
+    entries, asymmetric = [], 0
     for name, value in document.pairs:
         lowest, highest = map(_number, _ends(value))
         if lowest is None or highest is None:
@@ -25,9 +25,9 @@ def read(document: JsonObject, source: str) -> Contents:
             )
         peak = math.nan if math.isnan(lowest) or math.isnan(highest) else max(abs(lowest), abs(highest))
         entries.append((name, scale_of(peak)))
-        lopsided += lowest != -highest and not math.isnan(peak)
-    loss = f"A range is symmetric, so it keeps only the larger end of {counted(lopsided, 'tensor')}."
-    return Contents(entries, losses=[loss] if lopsided else [])
+        asymmetric += lowest != -highest and not math.isnan(peak)
+    loss = f"TensorRT's ranges are symmetric, so only the larger end is kept for {counted(asymmetric, 'tensor')}."
+    return Contents(entries, losses=[loss] if asymmetric else [])
 
 
 def write(scales: Mapping[str, float], header: str) -> bytes:

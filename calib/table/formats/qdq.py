@@ -24,7 +24,7 @@ def read(data: bytes, source: str, folder: Path | None = None) -> Contents:
         graph = onnx.ModelProto.FromString(data).graph
     except (DecodeError, UnicodeDecodeError) as error:
         raise CalibError(
-            f"{source}: starts like an ONNX model, but is damaged or cut off. Get a fresh copy."
+            f"{source} starts like an ONNX model, but is damaged or cut off. Get a fresh copy."
         ) from error
     constants = _Constants(graph, source, folder)
     float32_names = _float32_names(graph)
@@ -44,7 +44,7 @@ def read(data: bytes, source: str, folder: Path | None = None) -> Contents:
         scales.setdefault(name, set()).add(float32(scale))
     if not scales:
         raise CalibError(
-            f"{source}: is an ONNX model with no 8-bit QuantizeLinear node on an activation, so it holds "
+            f"{source} is an ONNX model with no 8-bit QuantizeLinear node on an activation, so it holds "
             "no table. Give a table, or make one with `calib run`."
         )
     several = [name for name, found in scales.items() if len(found) > 1]
@@ -73,11 +73,11 @@ class _Constants:
             return None
         try:
             if tensor.data_location == TensorProto.EXTERNAL and self._folder is None:
-                raise ValueError("it lies in another file")
+                raise ValueError("it is stored in another file")
             # onnx refuses external data that lies outside the folder.
             with np.errstate(all="ignore"):
                 return float(onnx.numpy_helper.to_array(tensor, str(self._folder)).item())
-        except Exception as error:  # onnx raises half a dozen kinds for a damaged tensor.
+        except Exception as error:  # onnx raises many kinds of exception for a damaged tensor.
             raise CalibError(
                 f"{self._source}: the constant {excerpt(_text(name))} cannot be read ({error}). "
                 "Get a fresh copy of the model and its data files."
@@ -147,10 +147,10 @@ def _text(name: str | bytes) -> str:
 def _losses(widened: list[str], left_out: list[str], several: list[str]) -> list[str]:
     kinds = (
         (widened, "Widened to a symmetric range, from a zero point or uint8"),
-        (left_out, "Left out, for want of one constant 8-bit scale"),
+        (left_out, "Left out, because there is no single constant 8-bit scale"),
         (several, "Given the largest of several scales"),
     )
     return [
-        "A table holds activations' scales only: the weights' scales and the nodes' places are lost.",
+        "A table holds activations' scales only: the weights' scales and the Q/DQ placement are lost.",
         *(f"{what}: {counted(len(names), 'tensor')} ({some(names, 3)})." for names, what in kinds if names),
     ]

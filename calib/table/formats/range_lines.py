@@ -1,18 +1,10 @@
-"""Decimal ranges, one a line: `name:range` in TensorRT's samples, and `name range` in ONNX Runtime."""
+"""Decimal ranges, one per line: `name:range` in TensorRT's samples, and `name range` in ONNX Runtime."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from calib.table.formats.contents import (
-    NUMBER,
-    ORT_DROPS_THE_SIGN,
-    Contents,
-    check_fit_on_lines,
-    damaged,
-    encode,
-    excerpt,
-    table_lines,
-)
+from calib.table.formats import contents
+from calib.table.formats.contents import NUMBER, ORT_DROPS_THE_SIGN, Contents, damaged, encode, excerpt
 from calib.table.scale import range_text, scale_of
 
 
@@ -27,7 +19,7 @@ class RangeLines:
 
     def read(self, text: str, source: str) -> Contents:
         entries = []
-        for number, line in table_lines(text, source):
+        for number, line in contents.table_lines(text, source):
             if not self.fits(line):
                 cause = f"{excerpt(line)} is not of the form 'name{self.separator}2.5', as the others are"
                 raise damaged(source, number, line, cause)
@@ -36,7 +28,7 @@ class RangeLines:
         return Contents(entries, losses=self.losses)
 
     def write(self, scales: Mapping[str, float], header: str) -> bytes:
-        check_fit_on_lines(scales)
+        contents.check_fit_on_lines(scales)
         return encode("".join(f"{name}{self.separator}{range_text(scales[name])}\n" for name in scales))
 
 

@@ -8,7 +8,7 @@ from calib.table.header import is_header, make_header
 from calib.table.scale import from_hex, to_hex
 
 _HEX = re.compile(r"[0-9a-fA-F]{1,8}")
-# TensorRT pads nothing, so only the missing line ending tells `3c01` from a cut `3c010a14`.
+# TensorRT pads nothing, so only a missing line ending distinguishes a truncated `3c010a14` from `3c01`.
 _CUT_VALUE = re.compile(r": [34][0-9a-fA-F]{0,6}\Z")
 
 

@@ -85,7 +85,7 @@ def test_the_filter_is_the_deployed_one(read):
 @pytest.mark.parametrize("text", [NVDSPREPROCESS, NVDSPREPROCESS_YAML])
 def test_nvdspreprocess_with_a_note_on_its_library_streams_and_regions(read, text, caplog):
     assert read(text) == Preprocess(divide=1, std=4, bgr=True, size=(368, 640), interpolation="nearest")
-    assert "ignoring 'custom-lib-path', 'src-ids', 'roi-params-src-0'" in caplog.text
+    assert "ignores 'custom-lib-path', 'src-ids', 'roi-params-src-0'" in caplog.text
 
 
 def test_half_precision_and_keys_that_the_stock_library_ignores(read):
@@ -143,5 +143,5 @@ def test_only_a_secondary_model_draws_the_note_on_objects(read, caplog):
     ids=lambda text: text[-30:],
 )
 def test_what_cannot_be_followed_is_refused_by_name(read, text, message):
-    with pytest.raises(CalibError, match=f"config.txt: .*{message}"):
+    with pytest.raises(CalibError, match=f"config.txt.*{message}"):
         read(text)
