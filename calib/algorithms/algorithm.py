@@ -33,8 +33,8 @@ class Context:
     # Of the user's own tensors, over more samples than `data` holds. Only `run` has them.
     histograms: Mapping[str, Histogram] | None = None
 
-    def prober(self, candidate: Candidate) -> Prober:
-        batches = (self.data[index] for index in range(self.data.count_for(PROBE_SAMPLES)))
+    def prober(self, candidate: Candidate, samples: int = PROBE_SAMPLES) -> Prober:
+        batches = (self.data[index] for index in range(self.data.count_for(samples)))
         return Prober(candidate.model, self.objective, batches)
 
 

@@ -3,7 +3,11 @@
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.layerwise import fit_layers, nearest
 
+_ENOUGH_FOR_GPTQ = 32
+
 
 def bias_correction(candidate: Candidate, context: Context) -> Candidate:
     """GPTQ does this as it goes. It is for samples that are too few to fit weights to."""
-    return candidate if candidate.is_fitted else fit_layers(candidate, context, nearest)
+    if candidate.is_fitted or context.data.samples >= _ENOUGH_FOR_GPTQ:
+        return candidate
+    return fit_layers(candidate, context, nearest)

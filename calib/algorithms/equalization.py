@@ -11,6 +11,7 @@ import numpy as np
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.channel_stats import measure_channels
 from calib.algorithms.probe import PROBE_SAMPLES, Prober
+from calib.algorithms.validation import FEW_BATCHES
 from calib.graph.edits import Editor
 from calib.graph.patterns.channels import Channels, find_channels
 from calib.graph.queries import name_of
@@ -19,8 +20,8 @@ from calib.model.model import Model
 from calib.plan.plan import value_at
 from calib.plan.write_qdq import simulated
 
-_SAMPLES = 512
-_BATCHES_TO_CHOOSE = 48
+# With fewer, a seldom active channel passes for a weak one, and is amplified until it clips.
+_SAMPLES = 256
 # The weights pay for what the activations gain, so no more than this share of their noise may be left.
 _WORTHWHILE = 0.9
 _MOST_GAIN = 32.0
@@ -57,7 +58,7 @@ def equalization(candidate: Candidate, context: Context) -> Candidate:
 
     def loss(each: Model) -> float:
         """Of the activations alone: before they are fitted, the weights' noise is large and mostly luck."""
-        score = context.validation.score(simulated(each, plan.only(plan.activations)), _BATCHES_TO_CHOOSE)
+        score = context.validation.score(simulated(each, plan.only(plan.activations)), FEW_BATCHES)
         return float(score.losses.sum())
 
     ranges = {name: ranges[name] for name in helped}

@@ -7,14 +7,13 @@ leading axis of groups, which makes a depthwise convolution one batched problem.
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import cho_solve
+from scipy.linalg import cho_solve, cholesky
 
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.im2col import Columns
 from calib.algorithms.layerwise import fit_layers, nearest
-from calib.model.model import Model
+from calib.plan.plan import Plan
 from calib.plan.spec import NumberFormat, Spec, scales_for
-from calib.plan.write_qdq import simulated
 
 # About this share is left of the noise that rounding weights to the nearest level makes.
 WEIGHT_NOISE_LEFT = 0.2
@@ -29,8 +28,8 @@ def gptq(candidate: Candidate, context: Context) -> Candidate:
     return fit_layers(candidate, context, compensated)
 
 
-def as_if_fitted(candidate: Candidate) -> Model:
-    """A simulation whose weights have only the noise that fitting would leave, for choices that come before the fit."""
+def as_if_fitted(plan: Plan) -> Plan:
+    """A plan to simulate, whose weights have only the noise that fitting would leave, for choices before the fit."""
 
     def softened(spec: Spec) -> Spec:
         def round_(values: np.ndarray) -> np.ndarray:
@@ -38,15 +37,13 @@ def as_if_fitted(candidate: Candidate) -> Model:
 
         return replace(spec, format=replace(spec.format, round=round_))
 
-    plan = candidate.plan
-    weights = {
-        layer.weights: softened(plan.specs[layer.weights]) for layer in plan.quantized_layers if layer.weights
-    }
-    return simulated(candidate.model, plan.with_specs(weights))
+    return plan.with_specs(
+        {each.weights: softened(plan.specs[each.weights]) for each in plan.quantized_layers if each.weights}
+    )
 
 
 def compensated(
-    weights: np.ndarray, fitting: Columns, checking: Columns, format: NumberFormat
+    weights: np.ndarray, fitting: Columns, checking: Columns, format: NumberFormat | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """`fitting` decides the weights, and `checking`, from other samples, how far to trust it."""
     plain = nearest(weights, fitting, checking, format)
@@ -56,27 +53,27 @@ def compensated(
         or not np.isfinite(_energy(fitting.outputs))
     ):
         return plain
-    order, factor = _factorise(fitting.patches)
-    back = np.argsort(order)[:, None]
+    order, hessian = _hessian(fitting.patches)
+    factor, back = _cholesky(hessian), np.argsort(order)[:, None]
 
-    pull = np.take_along_axis(fitting.errors(weights) @ fitting.patches.swapaxes(1, 2), order[:, None], 2)
-    solved = [
-        cho_solve((lower.T, False), rows.T, check_finite=False).T
-        for lower, rows in zip(factor, pull, strict=True)
-    ]
-    step = np.take_along_axis(np.array(solved), back, 2)
-    gain, errors = step @ checking.patches, checking.errors(weights)
-    trust = np.clip(float(np.vdot(gain, errors)) / (_energy(gain) or 1), 0, 1)
-    weights = weights + np.float32(trust) * step
+    pull = np.take_along_axis(fitting.outputs @ fitting.patches.swapaxes(1, 2), order[:, None], 2)
+    step = np.take_along_axis(_solve(factor, pull), back, 2)
+    effect = step @ checking.patches
+    trust = min(max(_coefficient(effect, checking.outputs), 0), 1)
+    # Least squares shrinks each layer's output a little. A last layer has too few columns to learn that by itself.
+    gain = _coefficient(weights @ checking.patches, checking.outputs - trust * effect)
+    moved = (1 + gain) * weights + trust * step
+    if format is None:
+        return moved, plain[1]
 
-    scales = scales_for(format, np.abs(weights).max(-1, keepdims=True))
-    rounded = _round_with_feedback(np.take_along_axis(weights, order[:, None], 2), scales, factor, format)
+    scales = scales_for(format, np.abs(moved).max(-1, keepdims=True))
+    rounded = _round_with_feedback(np.take_along_axis(moved, order[:, None], 2), scales, factor, format)
     fitted = np.take_along_axis(rounded, back, 2), scales
-    return min(plain, fitted, key=lambda each: _energy(checking.errors(each[0])))
+    return min(plain, fitted, key=lambda each: _energy(checking.errors(each[0] - weights)))
 
 
-def _factorise(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The features by rising energy, and the Cholesky factor of their damped covariance in that order."""
+def _hessian(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The features by rising energy, and their damped covariance in that order."""
     groups, features, count = patches.shape
     covariance = patches @ patches.swapaxes(1, 2)
     diagonal = np.arange(features)
@@ -86,8 +83,20 @@ def _factorise(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     damping = _RIDGE_FOR_FEW * features / count * (energies + mean) / 2 + _RIDGE * mean
     covariance[:, diagonal, diagonal] += np.where(mean > 1e-30, damping, 1)
     order = np.argsort(energies)
-    ordered = covariance[np.arange(groups)[:, None, None], order[:, :, None], order[:, None, :]]
-    return order, np.linalg.cholesky(ordered)
+    return order, covariance[np.arange(groups)[:, None, None], order[:, :, None], order[:, None, :]]
+
+
+def _cholesky(hessian: np.ndarray) -> np.ndarray:
+    """The lower factors, in place. The damping lets SciPy stay in float32, where NumPy would copy to float64."""
+    for matrix in hessian:
+        matrix[...] = cholesky(matrix.T, overwrite_a=True, check_finite=False).T
+    return hessian
+
+
+def _solve(factor: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`rows` times the inverse of the Hessian that `factor` came from."""
+    pairs = zip(factor, rows, strict=True)
+    return np.array([cho_solve((lower.T, False), each.T, check_finite=False).T for lower, each in pairs])
 
 
 def _round_with_feedback(
@@ -109,6 +118,11 @@ def _round_with_feedback(
             )
             errors[:, k] = levels[:, k] - exact[:, k]
     return levels.swapaxes(1, 2) * scales
+
+
+def _coefficient(effect: np.ndarray, errors: np.ndarray) -> float:
+    """The multiple of `effect` that cancels the most of `errors`."""
+    return float(np.vdot(effect, errors)) / (_energy(effect) or 1)
 
 
 def _energy(array: np.ndarray) -> float:

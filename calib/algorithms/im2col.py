@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.queries import constant
-from calib.graph.weights import channel_axis, groups_of
+from calib.graph.weights import channel_axis, groups_of, read_matrix
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,25 @@ class Columns:
 
     def errors(self, weights: np.ndarray) -> np.ndarray:
         return self.outputs - weights @ self.patches
+
+
+class ColumnBuffer:
+    """Joins up to `room` columns of a layer. Concatenating them would hold them twice."""
+
+    def __init__(self, node: ir.Node, room: int) -> None:
+        groups, channels, inputs, taps = read_matrix(node).shape
+        self._patches = np.empty((groups, inputs * taps, room), np.float32)
+        self._outputs = np.empty((groups, channels, room), np.float32)
+        self._filled = 0
+
+    def add(self, part: Columns) -> None:
+        start = self._filled
+        self._filled = min(start + part.patches.shape[-1], self._patches.shape[-1])
+        for whole, new in ((self._patches, part.patches), (self._outputs, part.outputs)):
+            whole[..., start : self._filled] = new[..., : self._filled - start]
+
+    def columns(self) -> Columns:
+        return Columns(self._patches[..., : self._filled], self._outputs[..., : self._filled])
 
 
 def positions_in(node: ir.Node, output: np.ndarray) -> int:

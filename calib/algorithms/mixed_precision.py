@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from calib.algorithms.algorithm import Candidate, Context
-from calib.algorithms.gptq import WEIGHT_NOISE_LEFT
+from calib.algorithms.gptq import as_if_fitted
 from calib.graph.patterns.layers import Layer
+from calib.plan.plan import SENSITIVE
 
-SENSITIVE = "it is among the most sensitive"
 # All attention blocks together may add this share to the noise of the rest, which is a quarter of a dB.
 _ATTENTION_SHARE = 0.06
+_SAMPLES_TO_SHORTLIST, _SAMPLES_TO_RANK = 3, 16
 
 
 def float_attention(candidate: Candidate, context: Context) -> Candidate:
@@ -46,15 +47,17 @@ def float_layers(candidate: Candidate, _: Context, names: Sequence[str]) -> Cand
 
 def most_sensitive(candidate: Candidate, context: Context, count: int) -> list[str]:
     """Up to `count` layers, the costliest first. Attention blocks are not among them, and one layer is always left."""
-    plan, prober = candidate.plan, context.prober(candidate)
+    plan = candidate.plan
     layers = [layer for layer in plan.quantized_layers if not layer.block]
-    both = dict(zip(layers, prober.each_loss([plan.only(layer.edges) for layer in layers]), strict=True))
-    # Fitting will remove most of the weights' noise, so the front runners are probed again without it.
-    front = sorted(layers, key=both.__getitem__, reverse=True)[: 3 * count]
-    alone = prober.each_loss([plan.only([*layer.inputs, *layer.companions]) for layer in front])
-    losses = {
-        layer.name: each + WEIGHT_NOISE_LEFT * max(0, both[layer] - each)
-        for layer, each in zip(front, alone, strict=True)
-    }
+    # Fitting will remove most of the weights' noise, so they are probed with what it would leave.
+    fitted = as_if_fitted(plan)
+
+    def losses_of(layers: Sequence[Layer], samples: int) -> dict[Layer, float]:
+        prober = context.prober(candidate, samples)
+        return dict(zip(layers, prober.each_loss([fitted.only(each.edges) for each in layers]), strict=True))
+
+    rough = losses_of(layers, _SAMPLES_TO_SHORTLIST)
+    front = sorted(layers, key=rough.__getitem__, reverse=True)[: 2 * count + 2]
+    losses = {layer.name: loss for layer, loss in losses_of(front, _SAMPLES_TO_RANK).items()}
     ranked = sorted((name for name in losses if losses[name] > 0), key=losses.__getitem__, reverse=True)
     return ranked[: min(count, len(layers) - 1)]

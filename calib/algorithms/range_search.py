@@ -5,7 +5,7 @@ while clipping always pulls one way and hits the values that matter. Two probes 
 weight of each, and the histogram of all the samples says how much of each any range would cause.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -23,6 +23,7 @@ from calib.plan.spec import Spec
 
 # Some of the probes' samples are the extreme ones: only they can show what clipping rare values does.
 _EXTREME_SAMPLES = 4
+_SAMPLES_TO_SHORTLIST = 16
 # Sixteen candidates an octave, from the peak down to a 65,536th of it.
 _FRACTIONS = 2.0 ** -np.arange(0, 16, 1 / 16)
 # The clipping probe causes this many times the error of the rounding probe, so that it stands out.
@@ -94,7 +95,7 @@ class _Family:
             if not is_better(found / 2, found, _STANDARD_ERRORS):
                 break
             found /= 2
-        for range_ in [found * factor for factor in _NEIGHBOURS]:
+        for range_ in [found * factor for factor in _NEIGHBOURS if found != start]:
             found = range_ if is_better(range_, found, _STANDARD_ERRORS) else found
         return found
 
@@ -145,21 +146,21 @@ def range_search(candidate: Candidate, context: Context, most: int = 8, samples:
             for spec in (*sorted(errors, key=errors.__getitem__, reverse=True)[:most], *last)
         }
 
-    members = most_doubtful(context.histograms) if context.histograms else members
-    names = list(dict.fromkeys(tensors[edge] for edges in members.values() for edge in edges))
-    counted, peaks = count_values(context.device, model, names, data, range(data.count_for(samples)))
-    whole = context.histograms or counted
-    members = most_doubtful(whole)
-    suspects = {tensors[edge] for edges in members.values() for edge in edges}
-    peaks = peaks[:, [name in suspects for name in names]]
+    def counted(names: Collection[str], samples: int) -> tuple[dict[str, Histogram], np.ndarray]:
+        return count_values(context.device, model, names, data, range(data.count_for(samples)))
+
+    members = most_doubtful(
+        context.histograms or counted(dict.fromkeys(tensors.values()), _SAMPLES_TO_SHORTLIST)[0]
+    )
+    suspects = dict.fromkeys(tensors[edge] for edges in members.values() for edge in edges)
+    whole, peaks = counted(suspects, samples)
+    whole = dict(context.histograms or whole)
     chosen = _extreme_batches(
         peaks, *map(data.count_for, (PROBE_SAMPLES - _EXTREME_SAMPLES, _EXTREME_SAMPLES))
     )
     # The extreme ones come first, in case there is not memory for all.
     prober = Prober(model, context.objective, (data[index] for index in reversed(chosen)))
-    probed, _ = count_values(
-        context.device, model, sorted(suspects), prober.batches, range(len(prober.batches))
-    )
+    probed, _ = count_values(context.device, model, suspects, prober.batches, range(len(prober.batches)))
     ranges = _best_ranges(
         [
             _Family(
@@ -172,7 +173,11 @@ def range_search(candidate: Candidate, context: Context, most: int = 8, samples:
             for spec, edges in members.items()
         ]
     )
-    moved = {spec: Spec.for_range(spec.format, range_) for spec, range_ in ranges.items()}
+    moved = {
+        spec: Spec.for_range(spec.format, range_) for spec, range_ in ranges.items() if range_ != spec.range
+    }
+    if not moved:
+        return candidate
     return replace(
         candidate, plan=plan.with_specs({edge: moved.get(spec, spec) for edge, spec in plan.specs.items()})
     )

@@ -22,7 +22,7 @@ from calib.runtime.runner import Runner
 from calib.stream.batching import Batch
 
 # Enough for a choice whose figure is not reported.
-FEW_BATCHES = 32
+FEW_BATCHES = 24
 _BATCHES_TO_TELL_THE_TASK = 8
 # One sample near a decision boundary can move the total loss by this factor.
 _SETBACK = 3

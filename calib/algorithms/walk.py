@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.algorithms.algorithm import Context
-from calib.algorithms.im2col import Columns, positions_in, sample_columns
+from calib.algorithms.im2col import ColumnBuffer, Columns, positions_in, sample_columns
 from calib.graph.patterns.layers import Layer
 from calib.graph.queries import name_of, operand
 from calib.graph.weights import (
@@ -28,6 +28,7 @@ from calib.stream.padding import token_mask, without_padding
 
 _PATCH_VALUES = 2**26
 _FEWEST_BATCHES = 48
+_ALWAYS_AFFORDABLE = 128
 _CHECK_EVERY = 8
 
 
@@ -51,6 +52,8 @@ class Walk:
         self._device, self._data = context.device, context.data
         self._reordered = context.validation.rules.reordered
         self._trails: list[_Trail] = []
+        # Two models run, so half of the samples cost as much as one pass over them all.
+        self._most = max(self._data.count_for(_ALWAYS_AFFORDABLE), len(self._data) // 2)
         self._positions = _count_positions(
             exact, [self._data[index].feeds for index in range(min(4, len(self._data)))]
         )
@@ -66,7 +69,7 @@ class Walk:
         """Bring as many batches to the layer at `start` as it needs."""
         node, memory = self._exact.nodes[start], self._device.memory.activations
         needed = math.ceil(_columns_wanted(node) / max(1, self._positions[name_of(node.outputs[0])]))
-        needed = min(len(self._data), max(_FEWEST_BATCHES, needed))
+        needed = min(self._most, max(_FEWEST_BATCHES, needed))
         # Catching up runs the whole prefix, which is not worth it for a few more.
         if needed < 1.25 * len(self._trails) or self._held() > memory / 2:
             return
@@ -85,7 +88,7 @@ class Walk:
             if self._held() > memory * 0.75:
                 break
 
-    def observe(self, start: int, stop: int, spec: Spec) -> tuple[Columns, Columns]:
+    def observe(self, start: int, stop: int, spec: Spec | None) -> tuple[Columns, Columns]:
         """Move the float model past the layer at `start`, and return columns to fit it on and to check it on."""
         node = self._exact.nodes[start]
         given, made = name_of(operand(node, 0)), name_of(node.outputs[0])
@@ -102,21 +105,21 @@ class Walk:
             # Behind a plugin's NMS, the two models may not have the same rows.
             count = math.ceil(share * positions_in(node, outputs)) if len(inputs) == len(outputs) else 0
             columns = sample_columns(node, inputs, outputs, count, random)
-            return {name: after[name] for name in alive}, Columns(
-                spec.fake_quantize(columns.patches), columns.outputs
-            )
+            patches = spec.fake_quantize(columns.patches) if spec else columns.patches
+            return {name: after[name] for name in alive}, Columns(patches, columns.outputs)
 
-        parts, held = [], 0
-        for trail, (after, part) in zip(
-            self._trails, self._device.map(visit, range(len(self._trails))), strict=True
-        ):
-            trail.exact = after
-            parts.append(part)
+        each, checks = math.ceil(wanted / len(self._trails)), len(self._trails[1::_CHECK_EVERY])
+        fitting, checking = (
+            ColumnBuffer(node, each * count) for count in (len(self._trails) - checks, checks)
+        )
+        held = 0
+        for index, (after, part) in enumerate(self._device.map(visit, range(len(self._trails)))):
+            self._trails[index].exact = after
+            (checking if index % _CHECK_EVERY == 1 else fitting).add(part)
             if (held := held + 2 * bytes_in(after)) > self._device.memory.activations:
                 break
-        self._trails = self._trails[: len(parts)]
-        fitting = [part for index, part in enumerate(parts) if index % _CHECK_EVERY != 1]
-        return _joined(fitting, parts[0]), _joined(parts[1::_CHECK_EVERY], parts[0])
+        self._trails = self._trails[: index + 1]
+        return fitting.columns(), checking.columns()
 
     def advance(self, start: int, stop: int, plan: Plan) -> None:
         """Move the quantized model past the layer at `start`, now that it is fitted."""
@@ -150,11 +153,6 @@ def _columns_wanted(node: ir.Node) -> int:
     groups, _, inputs, taps = read_matrix(node).shape
     features = inputs * taps
     wanted = min(max(32 * features, 2048), 12288)
-    return max(256, min(wanted, _PATCH_VALUES // (groups * features)))
-
-
-def _joined(parts: list[Columns], like: Columns) -> Columns:
-    return Columns(
-        np.concatenate([like.patches[..., :0], *(part.patches for part in parts)], -1),
-        np.concatenate([like.outputs[..., :0], *(part.outputs for part in parts)], -1),
+    return max(
+        256, min(wanted, (_PATCH_VALUES if groups == 1 else _PATCH_VALUES // 4) // (groups * features))
     )

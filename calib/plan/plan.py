@@ -11,6 +11,9 @@ from calib.graph.queries import constant, operand
 from calib.model.model import Model
 from calib.plan.spec import NumberFormat, Spec
 
+# The reason for a layer that the search has left in float.
+SENSITIVE = "it is among the most sensitive"
+
 
 @dataclass(frozen=True)
 class Plan:

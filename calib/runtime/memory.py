@@ -1,6 +1,7 @@
 """The memory budget, which `--memory` sets."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 
 from calib.errors import CalibError
@@ -8,7 +9,7 @@ from calib.model.inputs import Feeds
 from calib.runtime.resources import usable_memory
 
 # More gains no accuracy, and a fixed default gives every large machine the same result.
-_ENOUGH_TO_KEEP = 2**30
+_ENOUGH_TO_KEEP = 2**29
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Budget:
         if self.stated is not None and not (isinstance(self.stated, Real) and self.stated > 0):
             raise CalibError(f"memory is {self.stated!r}. Give a number of bytes, such as 4 * 2**30.")
 
-    @property
+    @cached_property
     def total(self) -> int:
         """For the forward passes that run at one time."""
         return int(self.stated or usable_memory() // 2)
@@ -29,7 +30,7 @@ class Budget:
     @property
     def samples(self) -> int:
         """For decoded samples that many passes will read."""
-        return self._to_keep // 3
+        return self._to_keep // 4
 
     @property
     def activations(self) -> int:
@@ -39,7 +40,7 @@ class Budget:
     @property
     def outputs(self) -> int:
         """For the float model's outputs, with which every candidate is compared."""
-        return self._to_keep // 6
+        return self._to_keep // 4
 
     @property
     def _to_keep(self) -> int:

@@ -5,7 +5,8 @@ import gc
 import math
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _ASSUMED_MEMORY = 8 * 2**30
@@ -35,11 +36,23 @@ def _control_group_limits(name: str) -> list[tuple[int, ...]]:
     return limits
 
 
-def return_freed_memory() -> None:
-    """glibc keeps what is freed between long-lived blocks, so a long run would creep upward.
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """Hide from the garbage collector all that exists already. Walking the imported modules takes 0.1 s each time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
-    Graphs hold cycles, so a discarded one keeps its weights until the collector runs.
-    """
+
+def return_freed_memory() -> None:
+    """Graphs hold cycles, so a discarded one keeps its weights until the collector runs."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed between long-lived blocks, so a long run would creep upward."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

@@ -16,10 +16,11 @@ from calib.methods.method import METHODS
 from calib.metrics.rules import Rules, labelled
 from calib.model.model import Model
 from calib.plan.cache import place_as_cache
-from calib.plan.plan import value_at
+from calib.plan.plan import Plan, value_at
 from calib.plan.write_qdq import simulated
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
+from calib.runtime.resources import quick_collections
 from calib.stats.statistics import Statistics
 from calib.stream.batch_stream import BatchStream
 from calib.stream.sample import Sample
@@ -71,6 +72,7 @@ class Sampling(BatchStream):
             yield sample
 
 
+@quick_collections()
 def measure_on(
     model: Model, stream: Sampling, statistics: Statistics, lines: Sequence[str], device: Device
 ) -> Measured:
@@ -84,37 +86,36 @@ def measure_on(
     every = {method: statistics.table(method, quantize_head=True) for method in METHODS}
     tables = {method: {name: table[name] for name in lines} for method, table in every.items()}
     context = Context(device, data, validation.objective, validation, statistics.histograms)
-    return measure(prepared.model, tables, context, always=["entropy"])
+    return _best_of(prepared.model, tables, context)
 
 
-def measure(
-    model: Model, tables: Mapping[str, Mapping[str, float]], context: Context, always: Sequence[str] = ()
-) -> Measured:
-    """The best of `tables` as a cache, with its most doubtful ranges moved. `always` are scored in any case."""
+def moved_ranges(model: Model, cache: Plan, context: Context) -> dict[str, float]:
+    """New scales for the few tensors of `cache` whose ranges are the most doubtful."""
+    searched = range_search(Candidate(model, cache), context, _RANGES_PROBED, SAMPLES).plan
+    return {
+        name_of(value_at(model, edge)): float(spec.scales)
+        for edge, spec in searched.activations.items()
+        if not math.isclose(spec.range, cache.specs[edge].range)
+    }
+
+
+def _best_of(model: Model, tables: Mapping[str, Mapping[str, float]], context: Context) -> Measured:
+    """Entropy's table is scored in any case, for the user to compare with."""
     layers, validation = find_layers(model.ir.graph), context.validation
     plans = {method: place_as_cache(model, layers, scales) for method, scales in tables.items()}
     trial, whole = map(context.data.count_for, (_TRIAL_SAMPLES, SAMPLES))
-    finalists = list(plans)
-    if len(plans) > _FINALISTS:
-        losses = {
-            method: validation.score(simulated(model, plan), trial).losses.sum()
-            for method, plan in plans.items()
-        }
-        finalists = sorted(losses, key=losses.__getitem__)[:_FINALISTS]
+    losses = {
+        method: validation.score(simulated(model, plans[method]), trial).losses.sum() for method in plans
+    }
+    finalists = sorted(losses, key=losses.__getitem__)[:_FINALISTS]
     scores = {
         method: validation.score(simulated(model, plans[method]), whole)
-        for method in dict.fromkeys([*finalists, *always])
+        for method in dict.fromkeys([*finalists, "entropy"])
     }
     method = min(scores, key=lambda each: scores[each].losses.sum())
-
-    searched = range_search(Candidate(model, plans[method]), context, _RANGES_PROBED, SAMPLES).plan
-    moved = {
-        name_of(value_at(model, edge)): float(spec.scales)
-        for edge, spec in searched.activations.items()
-        if not math.isclose(spec.range, plans[method].specs[edge].range)
-    }
-    best = scores[method]
-    if moved and (score := validation.score(simulated(model, searched), whole)).beats(best):
+    best, moved = scores[method], moved_ranges(model, plans[method], context)
+    changed = place_as_cache(model, layers, {**tables[method], **moved})
+    if moved and (score := validation.score(simulated(model, changed), whole)).beats(best):
         best = score
     else:
         moved = {}

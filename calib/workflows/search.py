@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from calib._util.progress import begin_stage
 from calib.algorithms.algorithm import Algorithm, Candidate, Context
 from calib.algorithms.bias_correction import bias_correction
 from calib.algorithms.equalization import equalization
@@ -31,6 +32,8 @@ ON_WEIGHTS: Mapping[str, Algorithm] = {
     "biases": bias_correction,
 }
 FLOAT_LAYERS = "float layers"
+# These propose only what they have already seen win on the held-out samples.
+_SELF_JUDGED = {"equalization"}
 # It is seldom far from the best method, so another has to prove itself against it.
 _SAFE_METHOD = "mse"
 _ENOUGH_HELD_OUT = 16
@@ -51,13 +54,16 @@ class Step:
     def lineage(self) -> list["Step"]:
         return [*(self.previous.lineage if self.previous else ()), self]
 
+    def last_to_meet(self, max_drop: float) -> "Step | None":
+        return next((step for step in reversed(self.lineage) if step.score.meets(max_drop)), None)
+
 
 class Search:
-    """`steps` are all that were tried."""
+    """`trials` has the name and the score of every step that was tried. The models of those that lost are freed."""
 
     def __init__(self, prepared: Prepared, context: Context) -> None:
         self._prepared, self._context = prepared, context
-        self.steps: list[Step] = []
+        self.trials: list[tuple[str, Score]] = []
 
     def best_plain(self, plans: Mapping[str, Plan]) -> Step:
         steps = {
@@ -80,23 +86,24 @@ class Search:
         """The most accurate result; but first, with `max_drop`, one that meets it with few layers in float."""
         ranged = self._through(start, ON_ACTIVATIONS)
         if max_drop is None:
-            return self._finished(
-                ranged, most_sensitive(ranged.candidate, self._context, max_float) if max_float else []
-            )
-        before = len(self.steps)
+            return self._finished(ranged, self._ranking(ranged, max_float or 0))
+        before = len(self.trials)
         result = self._finished(ranged, [])
-        if meeting := [step for step in (result, *self.steps) if step.score.meets(max_drop)]:
-            return meeting[0]
-        most = len(start.candidate.plan.layers) if max_float is None else max_float
-        ranking = most_sensitive(ranged.candidate, self._context, most) if most else []
+        if meeting := result.last_to_meet(max_drop):
+            return meeting
+        ranking = self._ranking(ranged, len(start.candidate.plan.layers) if max_float is None else max_float)
         count = self._fewest(ranged.candidate, ranking, max_drop)
         while count:
-            del self.steps[before:]
+            del self.trials[before:]
             result = self._finished(ranged, ranking[:count])
-            if meeting := [step for step in (result, *self.steps) if step.score.meets(max_drop)]:
-                return meeting[0]
+            if meeting := result.last_to_meet(max_drop):
+                return meeting
             count = min(2 * count, len(ranking)) if count < len(ranking) else 0
         return result
+
+    def _ranking(self, ranged: Step, count: int) -> list[str]:
+        begin_stage(FLOAT_LAYERS)
+        return most_sensitive(ranged.candidate, self._context, count) if count else []
 
     def _finished(self, ranged: Step, floats: Sequence[str]) -> Step:
         result = self._through(ranged, {FLOAT_LAYERS: partial(float_layers, names=floats), **ON_WEIGHTS})
@@ -105,32 +112,34 @@ class Search:
 
     def _through(self, current: Step, algorithms: Mapping[str, Algorithm]) -> Step:
         for name, algorithm in algorithms.items():
+            begin_stage(name)
             self._context.validation.tidy()
-            proposal = algorithm(current.candidate, self._context)
-            if proposal is current.candidate:
-                continue
-            is_rewritten = proposal.model is not current.candidate.model and not proposal.is_fitted
-            if is_rewritten and (mismatch := self._prepared.reference.mismatch(proposal.model, _TOLERANCE)):
-                notify(f"The step '{name}' is undone, because with it {mismatch}.")
-                continue
-            if self._is_kept(step := self._scored(name, proposal, current), current, is_rewritten):
-                current = step
+            current = self._judged(name, algorithm(current.candidate, self._context), current)
         return current
+
+    def _judged(self, name: str, proposal: Candidate, current: Step) -> Step:
+        """The step to go on from: that of `proposal` if it is sound and helps, or else `current`."""
+        if proposal is current.candidate:
+            return current
+        is_rewritten = proposal.model is not current.candidate.model and not proposal.is_fitted
+        if is_rewritten and (mismatch := self._prepared.reference.mismatch(proposal.model, _TOLERANCE)):
+            notify(f"The step '{name}' is undone, because with it {mismatch}.")
+            return current
+        step = self._scored(name, proposal, current)
+        return step if self._is_kept(step, current, is_rewritten) else current
 
     def _is_kept(self, step: Step, current: Step, is_rewritten: bool) -> bool:
         new, old = step.candidate, current.candidate
-        if step.name == "equalization":  # It has been chosen on the held-out samples already.
-            return True
         # Quantizing less can only look worse by chance.
-        if step.score.beats(current.score) or (
-            new.model is old.model and len(new.plan.specs) < len(old.plan.specs)
-        ):
+        quantizes_less = new.model is old.model and len(new.plan.specs) < len(old.plan.specs)
+        if step.name in _SELF_JUDGED or quantizes_less or step.score.beats(current.score):
             return True
         if not is_rewritten:
             return False
         # It has moved noise into the weights, where fitting will remove most of it.
         first, second = (
-            self._context.validation.score(as_if_fitted(each), FEW_BATCHES) for each in (new, old)
+            self._context.validation.score(simulated(each.model, as_if_fitted(each.plan)), FEW_BATCHES)
+            for each in (new, old)
         )
         return first.beats(second)
 
@@ -140,11 +149,13 @@ class Search:
         def suffices(count: int) -> bool:
             attention = [layer.name for layer in candidate.plan.layers if layer.block]
             fewer = float_layers(candidate, self._context, [*ranking[:count], *attention])
-            return self._context.validation.score(as_if_fitted(fewer)).meets(max_drop)
+            return self._context.validation.score(simulated(fewer.model, as_if_fitted(fewer.plan))).meets(
+                max_drop
+            )
 
         return min(len(ranking), 1 + bisect_left(range(1, len(ranking)), True, key=suffices))
 
     def _scored(self, name: str, candidate: Candidate, previous: Step | None) -> Step:
         score = self._context.validation.score(simulated(candidate.model, candidate.plan))
-        self.steps.append(Step(name, candidate, score, previous))
-        return self.steps[-1]
+        self.trials.append((name, score))
+        return Step(name, candidate, score, previous)

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
+from calib._util.progress import begin_stage, staged_progress
 from calib._util.text import counted, some
 from calib.algorithms.algorithm import Context
 from calib.algorithms.histograms import statistics_of
-from calib.algorithms.validation import Validation
+from calib.algorithms.validation import Score, Validation
 from calib.errors import CalibError, notify, warn
 from calib.graph.patterns.head import head_of
 from calib.graph.patterns.layers import find_layers
@@ -24,6 +25,8 @@ from calib.plan.spec import FP8, number_format
 from calib.runtime.choice import choose_device
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
+from calib.runtime.resources import quick_collections
+from calib.runtime.workload import Workload
 from calib.stats.concerns import FEW_SAMPLES
 from calib.stream.batch_stream import BatchStream
 from calib.stream.model_and_data import model_and_stream
@@ -39,9 +42,24 @@ from calib.workflows.tuned_table import tuned_table
 from calib.workflows.tuning import Tuning
 
 _FEWEST_SAMPLES = 4
+# About so many forward passes for each sample.
+_PASSES = 8
+_ENOUGH_HELD_OUT = 48
 _EXAMPLES = 3
+_SHARES_OF_TIME = {
+    "statistics": 16,
+    "plain methods": 9,
+    "equalization": 11,
+    "smoothing": 7,
+    "ranges": 10,
+    FLOAT_LAYERS: 4,
+    "weights": 35,
+    "table": 8,
+}
 
 
+@quick_collections()
+@staged_progress("Tuning", _SHARES_OF_TIME)
 def tune(
     model: ModelLike,
     data: BatchStream | Data,
@@ -65,7 +83,8 @@ def tune(
 
     Args:
         model: The float ONNX model, or a `torch.nn.Module`.
-        data: The samples, best some hundreds. A fifth is held out, or half with `max_drop`.
+        data: The samples, best some hundreds. A fifth of a small set is held out and a tenth of a large one, or
+            half with `max_drop`.
         max_float: How many layers may stay in float. The default is none, or as many as `max_drop` needs.
         max_drop: The accuracy that may be lost, as a fraction. With no labels it is the share of answers that change.
         exclude, fp16, precision: As for `export`.
@@ -80,7 +99,7 @@ def tune(
     stream, rules = labelled(
         original, stream, labels, Rules(task=task, confidence=confidence, metric=metric, decode=decode)
     )
-    chosen = choose_device(device, threads, memory)
+    chosen = choose_device(device, threads, memory, Workload(original, stream, _PASSES))
     held_out, fitting = _split(chosen, original, stream, for_drop=max_drop is not None)
     prepared = prepare(Reference(original, fitting.examples(_EXAMPLES)), format, fp16=fp16)
     exclusions = find_exclusions(original, prepared.model, exclude)
@@ -92,8 +111,10 @@ def tune(
         notify(f"SQNR is measured at {where}, where it is a better guide than at the model's outputs.")
     context = Context(chosen, fitting, validation.objective, validation)
 
+    begin_stage("statistics")
     statistics = statistics_of(original, chosen, fitting)
     tables = {method: statistics.table(method, quantize_head=True) for method in METHODS}
+    begin_stage("plain methods")
     search = Search(prepared, context)
     # In a floating-point format, clipping buys no precision.
     methods = METHODS if format.is_uniform else ["minmax"]
@@ -106,6 +127,7 @@ def tune(
     plan = final.candidate.plan
     quantized = assemble(final.candidate.model, plan, format, prepared.reference, tables["minmax"], fp16=fp16)
     score = validation.score(runnable(quantized)) if fp16 else final.score
+    begin_stage("table")
     start = tables[plain.name if format.is_uniform else "mse"]
     table, table_score = tuned_table(prepared, start, plan, exclusions, statistics, context)
     if needs := requirements(fp8=format is FP8, fp16=fp16):
@@ -122,7 +144,7 @@ def tune(
         "table_sqnr_db": table_score.sqnr_db,
         "multiplications_added": len(final.candidate.model.ir.graph) - len(prepared.model.ir.graph),
         **_float_figures(prepared, plan, table, context),
-        "steps": _step_figures(search.steps, final),
+        "steps": _step_figures(search.trials, final),
     }
     return Tuning(table, quantized, figures, [sample for batch in held_out for sample in batch.samples])
 
@@ -144,7 +166,8 @@ def _split(device: Device, model: Model, stream: BatchStream, *, for_drop: bool)
         )
     if len(samples) < FEW_SAMPLES:
         warn(f"{len(samples)} samples are few to fit and to judge on. Tune on some hundreds.")
-    count = min(len(samples) // 2, 2000) if for_drop else min(-(-len(samples) // 5), 256)
+    fifth = -(-len(samples) // 5)
+    count = min(len(samples) // 2, 2000) if for_drop else min(fifth, max(_ENOUGH_HELD_OUT, fifth // 2), 256)
     # The held-out samples are read most often, so they have the first claim on the memory.
     held_out = Dataset(device, model, stream, samples[:count], device.memory.samples)
     return held_out, Dataset(device, model, stream, samples[count:], device.memory.samples - held_out.bytes)
@@ -167,16 +190,16 @@ def _check_start(model: Model, plain: Step, max_drop: float | None, *, has_label
         )
 
 
-def _step_figures(steps: Sequence[Step], final: Step) -> list[dict[str, Any]]:
+def _step_figures(trials: Sequence[tuple[str, Score]], final: Step) -> list[dict[str, Any]]:
     """A table holds only ranges for the user's own weights, and can leave a layer in float."""
     return [
         {
-            "step": step.name,
-            **step.score.figures,
-            "kept": step in final.lineage,
-            "needs_qdq": step.name not in (*METHODS, FLOAT_LAYERS),
+            "step": name,
+            **score.figures,
+            "kept": any(step.score is score for step in final.lineage),
+            "needs_qdq": name not in (*METHODS, FLOAT_LAYERS),
         }
-        for step in steps
+        for name, score in trials
     ]
 
 

@@ -22,7 +22,7 @@ from calib.plan.write_qdq import simulated
 from calib.stats.concerns import concerns
 from calib.stats.statistics import Statistics
 from calib.table.table import Table
-from calib.workflows.measured_table import measure
+from calib.workflows.measured_table import moved_ranges
 from calib.workflows.prepare import Prepared
 
 _NOTICEABLE_DB = 0.1
@@ -53,19 +53,24 @@ def tuned_table(
     dropped = (
         masks.union(head_of(model.ir.graph), exclusions.tensors, *(lines[name] for name in floats)) - needed
     )
-    scales: Mapping[str, float] = {name: scale for name, scale in start.items() if name not in dropped}
-    # No cache serves a transformer, so it is not worth a search.
-    if suits_a_cache := not is_transformer(plan.layers):
-        scales = measure(model, {"start": scales}, replace(context, histograms=statistics.histograms)).scales
+    scales = {name: scale for name, scale in start.items() if name not in dropped}
+
+    def as_cache(lines: Mapping[str, float]) -> Plan:
+        return place_as_cache(model, find_layers(model.ir.graph), lines)
 
     def scored(lines: Mapping[str, float]) -> tuple[Table, Score]:
-        cache = place_as_cache(model, find_layers(model.ir.graph), lines)
-        return Table(lines), context.validation.score(simulated(model, cache))
+        return Table(lines), context.validation.score(simulated(model, as_cache(lines)))
 
     table, score = scored(scales)
-    if suits_a_cache and (decoding := _decoding(model) & scales.keys()):
+    # No cache serves a transformer, so it is not worth a search.
+    if is_transformer(plan.layers):
+        return table, score
+    if moved := moved_ranges(model, as_cache(scales), replace(context, histograms=statistics.histograms)):
+        other, other_score = scored(scales | moved)
+        table, score = (other, other_score) if other_score.beats(score) else (table, score)
+    if decoding := _decoding(model) & scales.keys():
         shorter, shorter_score = scored(
-            {name: scale for name, scale in scales.items() if name not in decoding}
+            {name: scale for name, scale in table.items() if name not in decoding}
         )
         if shorter_score.sqnr_db > score.sqnr_db + _NOTICEABLE_DB or any(check_head(table, model)):
             notify(

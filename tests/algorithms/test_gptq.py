@@ -73,3 +73,11 @@ def test_fp8_weights_land_on_their_grid_and_beat_the_nearest_value():
     levels = result.weights / scales
     assert levels == pytest.approx(levels.astype(FP8.dtype.numpy()).astype(np.float32), rel=1e-6)
     assert sqnr(w @ new, result.weights @ new) > sqnr(w @ new, FP8.round(w / scales) * scales @ new) + 4
+
+
+@pytest.mark.parametrize("format", [INT8, None])
+def test_a_last_layer_undoes_shrinkage_from_fewer_columns_than_features(format):
+    w = gaussian(1, 8, 1000, seed=9)
+    fitting, checking, new = (gaussian(1, 1000, count, seed=count) for count in (100, 20, 500))
+    parts = (Columns(0.9 * x, w @ x) for x in (fitting, checking))
+    assert sqnr(w @ new, fit_layer(w, *parts, has_bias=False, format=format).weights @ (0.9 * new)) > 28

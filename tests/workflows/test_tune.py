@@ -1,6 +1,9 @@
+import sys
+
 import numpy as np
 import pytest
 from onnx.numpy_helper import to_array
+from rich.progress import Progress
 
 import calib
 from calib.methods.method import METHODS
@@ -225,3 +228,31 @@ def test_mistakes_are_named_before_the_search(net, images, tmp_path):
     ):
         with pytest.raises(calib.CalibError, match=message):
             calib.tune(net, data, **arguments)
+
+
+def test_a_layer_that_the_user_excluded_keeps_its_weights(tmp_path):
+    text = "m (float[N,16] x) => (float[N,16] y) { a = MatMul (x, w)  y = MatMul (a, v) }"
+    v = gaussian(16, 16, seed=3)
+    path = save_model(tmp_path / "m.onnx", text, w=weights(16, 16), v=v)
+    on_the_grid = np.float32(np.random.default_rng(0).integers(-127, 128, (400, 2))).repeat(8, 1)
+    result = calib.tune(path, on_the_grid, exclude="y")
+    assert result.to_frame().kept["weights"]
+    constants = {each.name: to_array(each) for each in result.model.to_proto().graph.initializer}
+    assert np.array_equal(constants["v"], v)
+
+
+def test_a_terminal_gets_one_bar_that_only_moves_forward(net, images, capsys, monkeypatch):
+    bars, start = [], Progress.start
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(Progress, "start", lambda bar: (bars.append(bar), start(bar)))
+    seen = []
+
+    def metric(*_):
+        seen.append(bars[0].tasks[0].percentage)
+        return 0.0
+
+    calib.tune(net, images, metric=metric, threads=1)
+    assert len(bars) == 1
+    assert seen == sorted(seen)
+    assert seen[0] < 30 < 90 < seen[-1]
+    assert "Tuning: table" in capsys.readouterr().err
