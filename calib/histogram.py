@@ -7,6 +7,7 @@ up, so a bin is (low, high] and zero has a bin of its own.
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,12 +50,24 @@ def summed(keys: Keys, counts: Counts) -> tuple[Keys, Counts]:
     return keys.take(lasts), totals
 
 
+class _NarrowCounts:
+    """A field that reads as int64, but is kept in the narrowest type that holds it, which halves a histogram."""
+
+    def __get__(self, histogram: "Histogram | None", _: type) -> Counts:
+        """The dataclass asks the class for the field's default, which is None."""
+        return cast(Counts, histogram and vars(histogram)["counts"].astype(np.int64))
+
+    def __set__(self, histogram: "Histogram", counts: Counts | None) -> None:
+        counts = np.empty(0, np.int64) if counts is None else counts
+        vars(histogram)["counts"] = counts.astype(np.min_scalar_type(counts.max(initial=0)))
+
+
 @dataclass(frozen=True, eq=False)
 class Histogram:
     """The occupied bins in order of key, and the exact extremes of the finite values."""
 
     keys: Keys = field(default_factory=lambda: np.empty(0, np.int32), repr=False)
-    counts: Counts = field(default_factory=lambda: np.empty(0, np.int64), repr=False)
+    counts: _NarrowCounts = _NarrowCounts()
     minimum: float = math.inf
     maximum: float = -math.inf
     nans: int = 0

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calib.histogram import NEGATIVE, Histogram, keys_of, upper_edges
+from calib.histogram import NEGATIVE, Histogram, keys_of, repeated, upper_edges
 from calib.methods.entropy import BINS, folded, span_of
 from tests.support import gaussian
 
@@ -54,3 +54,10 @@ def test_clipped_share_and_sqnr_are_those_of_the_values(limit):
     assert histogram.clipped_share(limit) == np.mean(np.abs(values) > limit)
     sqnr = 10 * np.log10((values**2).sum() / ((values - rounded) ** 2).sum())
     assert histogram.sqnr_db(limit) == pytest.approx(sqnr, abs=0.05)
+
+
+@pytest.mark.parametrize("count", [255, 256, 2**16, 2**32, 2**62])
+def test_counts_read_as_int64_however_they_are_kept(count):
+    histogram = repeated(1.5, count)
+    assert histogram.counts.dtype == np.int64
+    assert (histogram + repeated(1.5, 1)).counts.tolist() == [count + 1]

@@ -7,8 +7,11 @@ does not care for order, so we take its optimised graph and cut those copies out
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
+from calib._util.heap import trim_heap
 from calib.graph.operators import operator
 from calib.graph.queries import name_of, nodes_for
 from calib.model.model import Model
@@ -16,6 +19,7 @@ from calib.model.session import explained, open_session, save_optimised_to, sess
 
 # Blocks hold 8 or 16 channels. Any other count is padded, and the padding must not be counted.
 _WIDEST_BLOCK = 16
+_CACHE_LINE = 64
 # Exact for each value alone, yet the runtime reorders before and after them.
 _INDIFFERENT_TO_LAYOUT = ("Clip", "LeakyRelu")
 
@@ -32,7 +36,9 @@ def optimised(model: Model, tensors: list[str]) -> tuple[Model, dict[str, str]]:
         save_optimised_to(options, path)
         with explained(model.name, "load", "Export it again, or upgrade onnxruntime."):
             open_session(model.ir, nodes, tensors, options, {})
-        result = ir.external_data.load_to_model(ir.load(path))
+        trim_heap()
+        result = ir.load(path)
+        _load_weights(result, model)
 
     graph = result.graph
     watched = {name_of(value): value for value in graph.outputs}
@@ -46,6 +52,36 @@ def optimised(model: Model, tensors: list[str]) -> tuple[Model, dict[str, str]]:
     graph.outputs.clear()
     graph.outputs.extend(dict.fromkeys(watched.values()))
     return model.with_graph(result), {name: name_of(value) for name, value in watched.items()}
+
+
+def _load_weights(optimised: ir.Model, original: Model) -> None:
+    """Takes the weights out of their file. Those that the runtime left unchanged are shared with `original`."""
+    for graph in optimised.graphs():
+        for name, value in graph.initializers.items():
+            if not isinstance(stored := value.const_value, ir.ExternalTensor):
+                continue
+            twin = original.values[name].const_value if name in original.constants else None
+            data = _read_aligned(stored)
+            is_same = (
+                twin is not None
+                and (twin.dtype, twin.shape) == (stored.dtype, stored.shape)
+                and np.array_equal(np.frombuffer(twin.tobytes(), np.uint8), data)
+            )
+            if is_same:
+                value.const_value = twin
+            elif stored.dtype == ir.DataType.FLOAT:
+                value.const_value = ir.Tensor(data.view(np.float32).reshape(stored.shape.numpy()), name=name)
+    ir.external_data.load_to_model(optimised)
+
+
+def _read_aligned(tensor: ir.ExternalTensor) -> NDArray[np.uint8]:
+    """Its bytes, starting on a cache line as in the runtime's own memory, since sessions use them in place."""
+    room = np.empty(tensor.nbytes + _CACHE_LINE, np.uint8)
+    data = room[-room.ctypes.data % _CACHE_LINE :][: tensor.nbytes]
+    with Path(tensor.path).open("rb") as file:
+        file.seek(tensor.offset or 0)
+        file.readinto(data.data)
+    return data
 
 
 def _in_blocks(value: ir.Value | None) -> ir.Value | None:

@@ -18,6 +18,7 @@ from calib.model.plugins import Plugins
 from calib.runtime.choice import choose_device
 from calib.runtime.memory import Budget
 from calib.runtime.resources import return_freed_memory
+from calib.runtime.workload import Workload
 from calib.stats.statistics import Statistics
 from calib.stream.batch_stream import BatchStream
 from calib.stream.model_and_data import model_and_stream
@@ -86,7 +87,7 @@ def collect(
         notify(f"Resuming after {counted(saved.samples, 'sample')}.")
 
     with (
-        _counter(job, device, threads, scheduler, collection.platforms) as counter,
+        _counter(job, stream, device, threads, scheduler, collection.platforms) as counter,
         progress_bar("Calibrating", stream.count, done=collection.position) as advance,
         saver.catching_stop_signals(),
     ):
@@ -111,11 +112,16 @@ def collect(
 
 @contextmanager
 def _counter(
-    job: Job, device: str, threads: int | None, scheduler: str | None, platforms: set[str]
+    job: Job,
+    stream: BatchStream,
+    device: str,
+    threads: int | None,
+    scheduler: str | None,
+    platforms: set[str],
 ) -> Iterator[Counter]:
     """Adds the name of each device that takes part to `platforms`."""
     if scheduler is None:
-        chosen = choose_device(device, threads)
+        chosen = choose_device(device, threads, workload=Workload(job.model, stream))
         platforms.add(chosen.name)
         with closing(counter_on(chosen, job)) as local:
             yield local

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.counting.kernel import CARRY, LANES, MAGNITUDE, NO_EXTREMES, SLOTS, kernel
+from calib.counting.kernel import DIGITS, LANES, MAGNITUDE, NO_EXTREMES, SLOTS, kernel
 from calib.histogram import DROPPED_BITS, KEYS, NEGATIVE, ROUND_UP, Counts, Histogram, Keys
 
 _LAYOUT = np.dtype(
-    [("counters", np.uint16, SLOTS), ("extremes", np.uint32, (3, LANES)), ("carries", np.uint32, SLOTS)]
+    [
+        ("extremes", np.uint32, (3, LANES)),
+        *((f"digit{i}", f"u{bits // 8}", SLOTS) for i, bits in enumerate(DIGITS)),
+    ]
 )
 # Fewer values than this are counted in less time than it takes to hand the GIL over and get it back.
 _WORTH_RELEASING_GIL = 2**14
@@ -25,10 +28,9 @@ class Counters:
     def __init__(self) -> None:
         self._kernel = kernel()
         memory = _untouched_zeros(_LAYOUT)
-        self._counters, self._carries = memory["counters"][0], memory["carries"][0]
-        self._extremes = memory["extremes"][0]
+        self._extremes, *self._digits = (memory[name][0] for name in _LAYOUT.names or ())
         self._extremes.T[:] = NO_EXTREMES
-        self._addresses = [each.ctypes.data for each in (self._counters, self._carries, self._extremes)]
+        self._addresses = [each.ctypes.data for each in (self._extremes, *self._digits)]
         self._finite = 0
         self._non_finite = [0, 0, 0]
 
@@ -58,9 +60,11 @@ class Counters:
             slice(first, (max(signed, 0) + ROUND_UP >> DROPPED_BITS) + 1),
             slice(NEGATIVE + first, (unsigned + ROUND_UP >> DROPPED_BITS) + 1),
         )
-        keys, counts = self._occupied(spans, with_carries=False)
-        if counts.sum() < self._finite:  # Reading the carries maps their pages, and small tensors have none.
-            keys, counts = self._occupied(spans, with_carries=True)
+        # Reading an array maps its pages, so the higher digits are read only if some values are missing.
+        for digits in range(1, len(DIGITS) + 1):
+            keys, counts = self._occupied(spans, digits)
+            if counts.sum() == self._finite:
+                break
         if zero_lanes := np.count_nonzero(keys[:LANES] >= KEYS):
             keys[zero_lanes - 1], counts[zero_lanes - 1] = 0, counts[:zero_lanes].sum()
             keys, counts = keys[zero_lanes - 1 :], counts[zero_lanes - 1 :]
@@ -72,12 +76,12 @@ class Counters:
             maximum = _as_float(signed) if signed >= 0 else -nearest_zero
         return Histogram(keys, counts, minimum, maximum, *self._non_finite)
 
-    def _occupied(self, spans: tuple[slice, ...], *, with_carries: bool) -> tuple[Keys, Counts]:
+    def _occupied(self, spans: tuple[slice, ...], digits: int) -> tuple[Keys, Counts]:
         keys, counts = [], []
         for span in spans:
-            totals: NDArray[Any] = self._counters[span]
-            if with_carries:
-                totals = self._carries[span].astype(np.int64) * CARRY + totals
+            totals: NDArray[Any] = self._digits[0][span]
+            for place in range(1, digits):
+                totals = totals + (self._digits[place][span].astype(np.int64) << sum(DIGITS[:place]))
             places = (totals != 0).nonzero()[0]
             keys.append(places + span.start)
             counts.append(totals.take(places))

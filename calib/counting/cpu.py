@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calib._util.heap import trim_heap
 from calib._util.progress import Advance
 from calib.counting.counters import Counters
 from calib.counting.job import Job, Pass, Tally, groups, passes
@@ -68,6 +69,7 @@ class CpuCounter:
                 advance(len(group))
 
         share_out(groups(samples, self._job.model), work, self._threads)
+        trim_heap()
         tallies: dict[int, Tally] = defaultdict(Tally)
         while idle:
             (copies, half, name), pool = idle.popitem()

@@ -20,7 +20,7 @@ from calib.model.ort_runner import OrtRunner
 
 _BYTES_A_VALUE = 4
 # Stages cost a little time, so a pass is cut only when its tensors would take more than this.
-_STAGE_BYTES = 2**28
+_STAGE_BYTES = 2**25
 # Optimising ahead copies the weights several times over.
 _HEAVIEST_TO_OPTIMISE = 2**30
 
@@ -84,11 +84,19 @@ def _can_be_optimised_ahead(model: Model, tensors: list[str]) -> bool:
 
 def _cuts(graph: ir.Graph, sizes: Mapping[str, int], budget: int) -> set[ir.Node]:
     """The nodes at which a new stage must begin, for each stage's watched tensors to fit the budget."""
+    nodes = nodes_for(graph, (value for each in graph for value in each.outputs if value.name in sizes))
+    # A stage does not know its inputs' shapes, and the runtime cannot load such a Resize without them.
+    first = max((index + 1 for index, node in enumerate(nodes) if _resizes_weights(node)), default=0)
     cuts, held = set(), 0
-    for node in nodes_for(graph, (value for each in graph for value in each.outputs if value.name in sizes)):
+    for index, node in enumerate(nodes):
         size = sum(sizes.get(name_of(value), 0) for value in node.outputs)
-        if held and size and held + size > budget:
+        if held and size and held + size > budget and index >= first:
             cuts.add(node)
             held = 0
         held += size
     return cuts
+
+
+def _resizes_weights(node: ir.Node) -> bool:
+    """As a vision transformer does with its position embeddings, to fit them to the image."""
+    return node.op_type == "Resize" and (data := node.inputs[0]) is not None and data.is_initializer()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,8 @@ DEFAULT_P = 3.0
 _RANGE_WHEN_ALL_ZERO = 1.0
 # The scale must be a normal float32, and 127 times it must be finite.
 _RANGE_BOUNDS = (2.0**-119, 3.4e38)
+# The entropy search holds the GIL for about half of its time, and the others for most of theirs.
+_ENTROPY_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,10 @@ class Method:
         return histogram.peak
 
     def thresholds(self, histograms: Iterable[Histogram]) -> list[float]:
-        return [self.threshold(histogram) for histogram in histograms]
+        if self.name != "entropy":
+            return [self.threshold(histogram) for histogram in histograms]
+        with ThreadPoolExecutor(_ENTROPY_THREADS) as pool:
+            return list(pool.map(self.threshold, histograms))
 
 
 def scale_for(threshold: float) -> float:

@@ -45,6 +45,7 @@ def fold_constants(model: Model) -> None:
     for value in sources:
         if not value.uses() and not value.is_graph_output():
             del graph.initializers[name_of(value)]
+            value.const_value = None  # The value itself is in a cycle, and waits for the garbage collector.
 
 
 def _is_foldable(node: ir.Node, model: Model) -> bool:

@@ -35,8 +35,8 @@ def load_model(source: ModelLike, plugins: Plugins = ()) -> Model:
     if not all(map(is_native, model.ir.graph)):
         references = stock_references() | references
     model = replace(model, references=references)
-    fold_constants(model)
     _own_tensors(model.ir)
+    fold_constants(model)
     infer_shapes(model.ir)
     # `replace` forgets what was worked out from the graph before an edit.
     if size := baked_batch(replace(model)):

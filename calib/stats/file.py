@@ -4,7 +4,7 @@ import json
 import math
 import types
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from functools import cache
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
@@ -55,15 +55,16 @@ def write_statistics(path: PathLike, contents: Contents) -> None:
         for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-        _write_joined(archive, "keys", [each.keys for each in histograms], np.dtype(np.int32))
-        _write_joined(archive, "counts", [each.counts for each in histograms], np.dtype(np.int64))
+        size = int(arrays["bins"].sum())
+        _write_joined(archive, "keys", (each.keys for each in histograms), size, np.dtype(np.int32))
+        _write_joined(archive, "counts", (each.counts for each in histograms), size, np.dtype(np.int64))
 
 
 def _write_joined(
-    archive: zipfile.ZipFile, key: str, parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]
+    archive: zipfile.ZipFile, key: str, parts: Iterable[NDArray[Any]], size: int, dtype: np.dtype[Any]
 ) -> None:
     """As one array, which is never whole in memory: a checkpoint must not raise a run's peak."""
-    header = {"descr": dtype.str, "fortran_order": False, "shape": (sum(part.size for part in parts),)}
+    header = {"descr": dtype.str, "fortran_order": False, "shape": (size,)}
     with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)
         for part in parts:
@@ -101,6 +102,7 @@ def read_statistics(path: PathLike) -> Contents:
         _demand(bins.min() >= 0 and bins.max() <= KEYS, "a number of bins is out of range")
         keys = np.split(array("keys", np.int32, int(bins.sum())), np.cumsum(bins)[:-1])
         counts = np.split(array("counts", np.int64, int(bins.sum())), np.cumsum(bins)[:-1])
+        _demand(all(each.min(initial=1) > 0 for each in counts), "a count is out of range")
         extremes = array("extremes", np.float32, size, 2, 2).reshape(-1, 2).tolist()
         non_finite = array("non_finite", np.int64, size, 2, 3).reshape(-1, 3).tolist()
         histograms = [
@@ -153,7 +155,7 @@ def _checked(histogram: Histogram) -> Histogram:
         return histogram
     magnitudes = keys & (NEGATIVE - 1)
     _demand(keys[0] >= 0 and keys[-1] < KEYS and (keys[1:] > keys[:-1]).all(), "its keys are out of order")
-    _demand(counts.min() > 0 and counts.sum(dtype=np.float64) < 2**62, "a count is out of range")
+    _demand(counts.sum(dtype=np.float64) < 2**62, "a count is out of range")
     _demand(all(map(math.isfinite, ends)) and ends[0] <= ends[1], "its extremes are out of order")
     _demand(magnitudes.max() == keys_of(histogram.peak) <= LAST_MAGNITUDE, "its bins contradict its extremes")
     return histogram

@@ -95,6 +95,23 @@ def test_batch_size_order_threads_and_memory_do_not_change_the_table(model, samp
         assert calib.collect(model, stream, threads=size, memory=4000 * size).table().to_bytes() == expected
 
 
+def test_resized_position_embeddings_can_be_counted_in_stages(tmp_path):
+    text = """g (float[N, 1, H, W] x) => (float[N, 1, H, W] y) {
+        a = Sin(x)  sizes = Shape(a)  positions = Resize(grid, , , sizes)  b = Add(a, positions)  y = Cos(b)
+    }"""
+    path, images = save_model(tmp_path / "vit.onnx", text, grid=gaussian(1, 1, 2, 2)), gaussian(3, 1, 4, 4)
+    assert calib.collect(path, images, threads=1, memory=1).histograms == plainly_counted(path, images)
+
+
+def test_large_weights_are_the_same_whether_shared_reordered_or_copied(tmp_path):
+    text = (
+        "g (float[N, 64, 8, 8] x) => (float[N, 8] y) { a = Conv(x, w1)  b = Flatten(a)  y = MatMul(b, w2) }"
+    )
+    path = save_model(tmp_path / "wide.onnx", text, w1=gaussian(64, 64, 3, 3), w2=gaussian(64 * 36, 8))
+    images = gaussian(3, 64, 8, 8)
+    assert calib.collect(path, images).histograms == plainly_counted(path, images)
+
+
 def test_it_works_without_a_temporary_folder(model, samples, monkeypatch, tmp_path):
     expected = calib.collect(model, samples).histograms
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite import binding as llvm
 
 from calib.counting.counters import Counters
+from calib.counting.kernel import source
 from calib.histogram import Histogram
 from calib.methods.method import Method
 from tests.support import gaussian
@@ -49,21 +51,42 @@ def test_other_types_are_cast_by_value(dtype):
     assert counted(values) == Histogram.of(values.astype(np.float32))
 
 
-def test_counts_stay_exact_past_32_bits_and_the_percentile_stays_with_the_bulk():
-    bulk = np.zeros(2**20, np.float32)
-    bulk[::2] = 0.5
-    counters = Counters()
-    counters.add(bulk)
-    counters._carries *= (
-        2**13 + 1
-    )  # As if it had been counted that many times, which takes a quarter of a minute.
-    counters._counters[-16:] = 0
-    counters.add(np.array([0.5, 900, -900], np.float32))
-    histogram = counters.histogram()
-    assert histogram.counts[histogram.keys > 0].tolist() == [2**32 + 2**19 + 1, 1, 1]
+@pytest.mark.parametrize("times", [255, 256, 257, 2**16, 2**21 + 3])
+def test_counters_carry_when_they_wrap(times):
+    values = np.tile(np.array([1.5, 0, -2], np.float32), times)
+    assert counted(values).counts.tolist() == [times] * 3
+
+
+def test_counts_add_up_past_32_bits_and_the_percentile_stays_with_the_bulk():
+    bulk = counted(np.full(2**20, 0.5, np.float32))
+    for _ in range(12):
+        bulk += bulk
+    histogram = bulk + counted(np.array([0.5, 900, -900], np.float32))
+    assert histogram.counts.tolist() == [2**32 + 1, 1, 1]
     assert Method("percentile").threshold(histogram) == 0.5
 
 
-def test_counters_carry_when_they_wrap():
-    values = np.tile(np.array([1.5, 0, -2], np.float32), 2**21 + 3)
-    assert counted(values).counts.tolist() == [2**21 + 3] * 3
+def test_any_view_of_memory_is_counted():
+    values = gaussian(90, 70)
+    unaligned = np.frombuffer(b" " + values.tobytes(), np.float32, offset=1)
+    for view in (
+        values.T,
+        values[::-1, ::3],
+        np.broadcast_to(values[0], (5, 70)),
+        unaligned,
+        values[0, 0, ...],
+    ):
+        assert counted(view) == Histogram.of(view)
+
+
+@pytest.mark.parametrize("triple", ["aarch64-linux-gnu", "arm64-apple-darwin", "x86_64-pc-windows-msvc"])
+def test_the_kernel_compiles_for_other_systems_and_calls_no_library(triple):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        machine = llvm.Target.from_triple(triple).create_target_machine(jit=True)
+    except RuntimeError:
+        pytest.skip(f"This llvmlite cannot compile for {triple}.")
+    instructions = machine.emit_assembly(llvm.parse_assembly(str(source()))).split()
+    assert {"ret", "retq"} & set(instructions)
+    assert not {"bl", "call", "callq"} & set(instructions)
