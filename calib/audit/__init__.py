@@ -1,1 +1,1 @@
-"""Judging tables: what one holds, how two differ, and what is wrong with one."""
+"""Checks on calibration tables: what one holds, how two differ, and what is wrong with one."""

@@ -1,4 +1,4 @@
-"""A tensor's histogram in few enough bins to draw."""
+"""Reduces a tensor's histogram to few enough bins to draw."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _LONG_TAIL = 40
 
 @dataclass(frozen=True)
 class Bins:
-    """Counts of the magnitudes above zero. Where `is_log`, the bins skip the least 1% and grow geometrically."""
+    """Counts of the non-zero magnitudes. If `is_log`, the bins skip the smallest 1% and grow geometrically."""
 
     edges: Floats
     counts: Floats
@@ -24,10 +24,8 @@ def binned(histogram: Histogram, count: int) -> Bins:
     if not counts.size:
         return Bins(np.linspace(0, 1, count + 1), np.zeros(count), is_log=False)
     peak = histogram.peak
-    is_log = bool(
-        peak > _LONG_TAIL * quantile(magnitudes, counts, 0.9)
-        or peak > 1e5 * quantile(magnitudes, counts, 0.25)
-    )
+    bulk, quartile = (quantile(magnitudes, counts, share) for share in (0.9, 0.25))
+    is_log = peak > _LONG_TAIL * bulk or peak > 1e5 * quartile
     low = min(quantile(magnitudes, counts, 0.01), peak / 100)
     edges = np.geomspace(low, peak, count + 1) if is_log else np.linspace(0, peak, count + 1)
     return Bins(edges, np.histogram(np.minimum(magnitudes, edges[-1]), edges, weights=counts)[0], is_log)

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from calib.audit.figures import factor
-from calib.audit.summary import oddity
+from calib.audit.formatting import factor
+from calib.audit.summary import defect
 from calib.table.scale import is_usable
 
-# Entropy clips an input by some percent, and differently on other data.
+# The ratio is never exactly 255, because calibration clips an input by a few percent, depending on the data.
 _NEAR_255 = math.log(1.15)
 
 
@@ -25,19 +25,18 @@ class Change:
 
     @property
     def ratio(self) -> float:
-        """b / a."""
         return self.b / self.a if self.a else self.b * math.inf
 
 
 def is_within(a: float, b: float, tolerance: float) -> bool:
-    """No tolerance covers a step to or from zero, infinity, NaN or a negative scale."""
+    """No tolerance covers a change to or from zero, infinity, NaN or a negative scale."""
     if a == b or (math.isnan(a) and math.isnan(b)):
         return True
     return is_usable(a) and is_usable(b) and abs(b - a) <= tolerance * a
 
 
 def distance(change: Change) -> float:
-    """The size of the log ratio; infinite where there is none."""
+    """The absolute log ratio, which is infinite if either scale is broken."""
     return abs(math.log(change.ratio)) if is_usable(change.a) and is_usable(change.b) else math.inf
 
 
@@ -47,11 +46,11 @@ def is_255(change: Change) -> bool:
 
 def in_words(change: Change) -> str:
     if not is_usable(change.b):
-        return f"to {state(change.b)}"
-    return factor(change.ratio) if is_usable(change.a) else f"from {state(change.a)}"
+        return f"to {broken_value(change.b)}"
+    return factor(change.ratio) if is_usable(change.a) else f"from {broken_value(change.a)}"
 
 
-def state(scale: float) -> str:
-    """What a broken scale is: zero, negative, infinity or NaN."""
-    kind = oddity(scale) or ""
+def broken_value(scale: float) -> str:
+    """The word for a broken scale: zero, negative, infinity or NaN."""
+    kind = defect(scale) or ""
     return {"infinite": "infinity", "nan": "NaN"}.get(kind, kind)

@@ -1,11 +1,12 @@
 """What a model and statistics add to a table: graph order, inputs, and the values behind each scale."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from calib.errors import CalibError
-from calib.table.scale import is_usable
+from calib.table.scale import is_usable, range_of
 from calib.table.table import Table, origin_of
 
 if TYPE_CHECKING:
@@ -26,10 +27,11 @@ class Context:
     places: Mapping[str, int] = field(default_factory=dict)
     inputs: Collection[str] | None = None
     stats_file: str | None = None
+    model_file: str | None = None
 
     @classmethod
     def of(cls, model: "ModelLike | None", stats: "StatisticsLike | None") -> "Context":
-        """Load what is given. Each import waits until it is needed, as both are slow."""
+        """Load what is given. The imports are slow, so each waits until it is needed."""
         loaded, statistics, order, inputs = None, None, [], None
         if stats is not None:
             from calib.stats.statistics import as_statistics
@@ -43,14 +45,15 @@ class Context:
             loaded = load_model(model)
             order, inputs = list(loaded.values), {spec.name for spec in loaded.inputs}
         places = {name: place for place, name in enumerate(order)}
-        return cls(loaded, statistics, places, inputs, None if stats is statistics else str(stats))
+        files = (str(each) if isinstance(each, str | os.PathLike) else None for each in (stats, model))
+        return cls(loaded, statistics, places, inputs, *files)
 
     def graph_key(self, name: str) -> tuple[int]:
-        """Sorts names into graph order, with strangers last and in the order in which they came."""
+        """Sorts names into graph order, with unknown names last, in their original order."""
         return (self.places.get(name, len(self.places)),)
 
     def check_covers(self, *tables: Table) -> None:
-        """Refuse a model or statistics that can say nothing of these tables."""
+        """Refuse a model or statistics that share no tensor with these tables."""
         known = {
             "model": self.model and self.model.values,
             "statistics": self.statistics and self.statistics.histograms,
@@ -64,7 +67,7 @@ class Context:
 
     def fused(self) -> set[str]:
         """The tensors whose scales TensorRT never applies, as far as the statistics tell."""
-        from calib.audit.damage import fused_tensors
+        from calib.audit.range_effects import fused_tensors
 
         return fused_tensors(self.statistics) if self.statistics else set()
 
@@ -72,7 +75,7 @@ class Context:
         """The clipped share and the SQNR of a tensor under `scale`, where they can be known."""
         if self.statistics is None or name not in self.statistics.histograms or not is_usable(scale):
             return None, None
-        from calib.audit.damage import damage_of
+        from calib.audit.range_effects import range_effect
 
-        damage = damage_of(name, self.statistics.histograms[name], scale)
-        return damage.clipped, damage.sqnr_db
+        effect = range_effect(name, self.statistics.histograms[name], range_of(scale))
+        return effect.clipped, effect.sqnr_db

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from calib._util.text import counted
 from calib.audit.changes import Change, distance, in_words, is_255, is_within
-from calib.audit.figures import decimal, factor, percent
+from calib.audit.formatting import decimal, factor, percent
 from calib.audit.names import is_builder_made, looks_like_input
 from calib.audit.renames import Rename, renamed_names
-from calib.audit.summary import oddity
+from calib.audit.summary import defect
 from calib.table.scale import LEVELS, range_of
 from calib.table.table import Table
 
-# Other hardware moves scales by less than this.
+# Calibrating on other hardware changes scales by less than this.
 SLIGHT = 0.01
 _ROUNDING = 1e-5
 _LARGEST_NORMALISED = 16
@@ -22,7 +22,7 @@ _OTHER_PREPROCESSING = math.log(1.9)
 
 @dataclass(frozen=True)
 class Facts:
-    """`changed` has the largest first. `inputs` is None where only names can tell them."""
+    """`changed` has the largest change first. `inputs` is None if they must be guessed from the names."""
 
     a: Table
     b: Table
@@ -33,19 +33,22 @@ class Facts:
     tolerance: float
     inputs: Collection[str] | None
 
+    @property
+    def same_names(self) -> bool:
+        return len(self.a) == len(self.b) == len(self.common)
+
 
 def diagnose(facts: Facts) -> tuple[str, str]:
     """The kind of difference, and its description: a short first sentence, then the evidence."""
-    same_names = len(facts.a) == len(facts.b) == len(facts.common)
-    if same_names and not facts.changed:
+    if facts.same_names and not facts.changed:
         return _unchanged(facts)
     if _is_another_network(facts):
         return "another-network", (
             f"These tables are probably for different networks. Of {len(facts.a):,} and {len(facts.b):,} "
             f"tensors, they share {counted(len(facts.common), 'name')}."
         )
-    kind, verdict = _of_the_scales(facts)
-    return kind, " ".join([verdict, *_asides(facts)])
+    kind, verdict = _describe_scales(facts)
+    return kind, " ".join([verdict, *_remarks(facts)])
 
 
 def _unchanged(facts: Facts) -> tuple[str, str]:
@@ -53,10 +56,8 @@ def _unchanged(facts: Facts) -> tuple[str, str]:
     agree = "are equal" if exact else f"agree within {100 * facts.tolerance:g}%"
     scales = f"All scales {agree} ({counted(len(facts.common), 'tensor')})."
     if facts.header_changed:
-        return (
-            "header-only",
-            f"Only the header changed. It went from {facts.a.header} to {facts.b.header}. {scales}",
-        )
+        headers = f"It went from {facts.a.header} to {facts.b.header}."
+        return "header-only", f"Only the header changed. {headers} {scales}"
     return "same", f"The tables are the same. {scales}"
 
 
@@ -70,46 +71,43 @@ def _is_another_network(facts: Facts) -> bool:
     scales_a, scales_b = set(a.values()), set(b.values())
     if 2 * len(scales_a & scales_b) >= max(len(scales_a), len(scales_b), 3):
         return False
-    # One may be a part of the other, as a Q/DQ model's scales are of a cache's.
+    # One table may be a subset of the other, as a Q/DQ model's scales are of a calibration cache's.
     moved = sum(distance(change) > math.log(1.25) for change in facts.changed)
     return not (len(common) >= 0.8 * min(len(a), len(b)) and 2 * moved < len(common))
 
 
-def _of_the_scales(facts: Facts) -> tuple[str, str]:
+def _describe_scales(facts: Facts) -> tuple[str, str]:
     if not facts.changed:
-        return "names-only", _of_the_names(facts)
-    uniform, moved = _one_factor(facts), moved_input(facts)
+        return "names-only", _describe_names(facts)
+    uniform, moved = _one_factor(facts), changed_input(facts)
     if moved and (uniform is None or is_255(moved)):
-        rest = "" if uniform is None else " Every other scale moved by the same factor."
+        rest = "" if uniform is None else " Every other scale changed by the same factor."
         return "preprocessing", _preprocessing(moved) + rest
     if uniform is not None:
         is_127 = math.isclose(max(uniform, 1 / uniform), LEVELS, rel_tol=1e-3)
-        hint = " One side holds ranges where scales belong." if is_127 else ""
-        return (
-            "one-factor",
-            f"Everything is scaled by one factor. B's scales are {uniform:.6g} times A's.{hint}",
-        )
-    return _moved(facts)
+        hint = " One table holds ranges instead of scales." if is_127 else ""
+        return "one-factor", f"All scales changed by one factor. B's are {uniform:.6g} times A's.{hint}"
+    return _describe_changes(facts)
 
 
-def _of_the_names(facts: Facts) -> str:
+def _describe_names(facts: Facts) -> str:
     if not facts.a or not facts.b:
         return f"{'B' if facts.a else 'A'} is empty."
-    if _moved_renames(facts):
-        return "The tables hold different names, and those that they share keep their scales."
+    if _rescaled_renames(facts):
+        return "The tables hold different names, but the tensors that they share have the same scales."
     return "No scale changed, but the tables hold different names."
 
 
-def _moved_renames(facts: Facts) -> list[Change]:
+def _rescaled_renames(facts: Facts) -> list[Change]:
     """The scales that changed along with their names, which `changed` cannot hold."""
     pairs = (Change(rename.b, facts.a[rename.a], facts.b[rename.b]) for rename in facts.renames)
     return [pair for pair in pairs if not is_within(pair.a, pair.b, facts.tolerance)]
 
 
 def _one_factor(facts: Facts) -> float | None:
-    # Odd scales are left out: a denormal has too few bits to follow a factor.
+    # Defective scales are left out, since a denormal has too few bits to follow a factor.
     pairs = ((facts.a[name], facts.b[name]) for name in facts.common)
-    ratios = sorted(b / a for a, b in pairs if not (oddity(a) or oddity(b)))
+    ratios = sorted(b / a for a, b in pairs if not (defect(a) or defect(b)))
     if len(ratios) < 2 or len(facts.changed) < len(ratios):
         return None
     middle = ratios[len(ratios) // 2]
@@ -117,7 +115,7 @@ def _one_factor(facts: Facts) -> float | None:
     return middle if math.log(ratios[-1] / ratios[0]) < slack else None
 
 
-def moved_input(facts: Facts) -> Change | None:
+def changed_input(facts: Facts) -> Change | None:
     large = [change for change in facts.changed if _OTHER_PREPROCESSING <= distance(change) < math.inf]
     if not large:
         return None
@@ -134,7 +132,7 @@ def _guess_inputs(facts: Facts, large: Sequence[Change]) -> set[str]:
         for name in facts.common
         if looks_like_input(name) and (name in first or name in by_255 or not name[-1].isdigit())
     }
-    # A sigmoid's output has the range 1 too, so that counts only where no name speaks.
+    # A sigmoid's output has the range 1 too, so that range only counts if no name looks like an input's.
     unit = {name for name, change in by_255.items() if abs(range_of(min(change.a, change.b)) - 1) < 0.1}
     return (first & by_255.keys()) | (named or unit)
 
@@ -155,49 +153,47 @@ def _preprocessing(change: Change) -> str:
         )
         return f"The input scale is off by 255, so the preprocessing differs. {ranges}: {cause}."
     return (
-        f"The input scale moved {factor(change.ratio)}, so the preprocessing probably differs. {ranges}. "
-        "Where the input has outliers, another method can do this too."
+        f"The input scale changed by {factor(change.ratio)}, so the preprocessing probably differs. {ranges}. "
+        "If the input has outliers, another calibration method can also cause this."
     )
 
 
-def _moved(facts: Facts) -> tuple[str, str]:
+def _describe_changes(facts: Facts) -> tuple[str, str]:
     changed, common = facts.changed, len(facts.common)
     most = changed[0]
     share = f"{len(changed):,} of {counted(common, 'scale')} changed"
     if distance(most) < _ROUNDING:
         extent = f"{share}, by at most {percent(abs(most.ratio - 1))}, which is rounding."
     else:
-        extent = f"{share}, '{most.name}' most ({in_words(most)})."
+        extent = f"{share}. The largest change is in '{most.name}' ({in_words(most)})."
     if len(changed) <= max(common // 5, min(3, common // 2), 1):
-        return "few-moved", f"{'One tensor' if len(changed) == 1 else 'A few tensors'} moved. {extent}"
+        return "few-moved", f"{'One scale' if len(changed) == 1 else 'A few scales'} changed. {extent}"
     median = changed[len(changed) // 2]
     if _ROUNDING <= distance(median) < math.inf:
         size = in_words(median).lstrip("+-").replace("÷", "×")
-        extent += f" The median change is {size}, as from other samples, weights or methods."
+        extent += f" The median change is {size}, which other samples, weights or methods can cause."
     slightly = " slightly" if distance(most) < SLIGHT else ""
-    return (
-        "many-moved",
-        f"{'Most' if 2 * len(changed) > common else 'Many'} tensors moved{slightly}. {extent}",
-    )
+    how_many = "Most" if 2 * len(changed) > common else "Many"
+    return "many-moved", f"{how_many} scales changed{slightly}. {extent}"
 
 
-def _asides(facts: Facts) -> list[str]:
-    asides = []
+def _remarks(facts: Facts) -> list[str]:
+    remarks = []
     renamed = renamed_names(facts.renames)
     if reused := sum(change.name in renamed for change in facts.changed):
         how_many = "all" if reused == len(facts.changed) else f"{reused:,}"
-        asides.append(f"Renumbering probably explains {how_many} of the changes.")
+        remarks.append(f"Renumbering probably explains {how_many} of the changes.")
     only = len(facts.a) - len(facts.common), len(facts.b) - len(facts.common)
     if any(only):
         guess = f", with {counted(len(facts.renames), 'probable rename')}" if facts.renames else ""
-        asides.append(f"A alone has {counted(only[0], 'name')} and B alone {only[1]:,}{guess}.")
-    if moved := _moved_renames(facts):
-        most = in_words(max(moved, key=distance))
-        asides.append(
-            f"If the renames are right, {counted(len(moved), 'more scale')} changed, the largest step being {most}."
+        remarks.append(
+            f"A has {counted(only[0], 'name')} that B lacks, and B has {only[1]:,} that A lacks{guess}."
         )
+    if moved := _rescaled_renames(facts):
+        count, most = counted(len(moved), "more scale"), in_words(max(moved, key=distance))
+        remarks.append(f"If the renames are right, {count} changed, by up to {most}.")
     if facts.header_changed:
-        asides.append("The header changed too.")
+        remarks.append("The header changed too.")
     if facts.tolerance:
-        asides.append(f"Scales within the tolerance of {100 * facts.tolerance:g}% count as the same.")
-    return asides
+        remarks.append(f"Scales within the tolerance of {100 * facts.tolerance:g}% count as the same.")
+    return remarks

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from calib._util.files import PathLike
 from calib._util.text import notebook_html, printable
 from calib.audit.changes import Change, distance, is_within
+from calib.audit.comparison import gain_db
 from calib.audit.context import Context, ModelLike, StatisticsLike
 from calib.audit.diagnosis import Facts
 from calib.audit.renames import Rename, guess_renames
-from calib.audit.verdict import Verdict, judge
+from calib.audit.verdict import Verdict, verdict_on
 from calib.errors import CalibError
 from calib.table.scale import range_of
 from calib.table.table import Table, as_table, origin_of
@@ -18,7 +19,7 @@ from calib.table.table import Table, as_table, origin_of
 if TYPE_CHECKING:
     import pandas as pd
 
-EFFECTS = ("clipped_a", "clipped_b", "sqnr_db_a", "sqnr_db_b")
+_EFFECTS = ("clipped_a", "clipped_b", "sqnr_db_a", "sqnr_db_b")
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +42,7 @@ class Diff:
 
     @property
     def verdict(self) -> str:
-        return str(self.parts)
+        return " ".join(self.parts.lines)
 
     @property
     def better(self) -> str | None:
@@ -53,7 +54,7 @@ class Diff:
         return self.kind != "same"
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a changed, removed or added tensor."""
+        """A DataFrame with a row for each changed, removed or added tensor."""
         import pandas as pd
 
         columns = record_columns(self)
@@ -75,11 +76,20 @@ def diff(
     model: "ModelLike | None" = None,
     stats: "StatisticsLike | None" = None,
 ) -> Diff:
-    """Compare two tables, or table files in any format.
+    """Compare two calibration tables, and say what the difference means.
 
-    A scale within `tolerance` of A's, as a share of it, counts as the same. `model` or `stats` tells
-    which tensors are inputs. `stats` also tells what each change does to the clipped share and the SQNR,
-    and so which table is better.
+    Args:
+        a: The old table, or the path of one in any format.
+        b: The new table.
+        tolerance: The fraction of A's scale by which B's may differ and still count as the same.
+        model: The float model, which tells which tensors are inputs.
+        stats: Statistics or their path, to measure each change's effect and say which table is better.
+
+    Returns:
+        A `Diff`, with `differs`, `kind`, `verdict`, `better`, `changed`, `only_a`, `only_b` and `renames`.
+
+    Example:
+        print(calib.diff("old.cache", "new.cache", tolerance=0.01).verdict)
     """
     return compare(as_table(a), as_table(b), Context.of(model, stats), tolerance)
 
@@ -88,7 +98,9 @@ def compare(
     a: Table, b: Table, context: Context, tolerance: float = 0.0, ignore_header: bool = False
 ) -> Diff:
     if not 0 <= tolerance < math.inf:
-        raise CalibError(f"The tolerance cannot be {tolerance}. Give a share of 0 or more: 0.01 is 1%.")
+        raise CalibError(
+            f"The tolerance cannot be {tolerance}. Give a fraction of 0 or more, such as 0.01 for 1%."
+        )
     context.check_covers(a, b)
     common = [name for name in a if name in b]
     changed = [
@@ -101,17 +113,18 @@ def compare(
     header_changed = compare_headers and a.header != b.header
     if context.statistics is not None:
         changed = [_with_effects(change, context) for change in changed]
-    verdict = judge(Facts(a, b, changed, common, renames, header_changed, tolerance, context.inputs), context)
+    facts = Facts(a, b, changed, common, renames, header_changed, tolerance, context.inputs)
+    verdict = verdict_on(facts, context)
     same = len(common) - len(changed)
     return Diff(a, b, verdict, tuple(changed), only_a, only_b, tuple(renames), same, tolerance)
 
 
 def has_effects(difference: Diff) -> bool:
-    return any(change.clipped_a is not None or change.clipped_b is not None for change in difference.changed)
+    return any(gain_db(change) is not None for change in difference.changed)
 
 
 def record_columns(difference: Diff) -> list[str]:
-    effects = EFFECTS if has_effects(difference) else ()
+    effects = _EFFECTS if has_effects(difference) else ()
     return ["name", "status", "a", "b", "ratio", "range_a", "range_b", *effects, "probably"]
 
 
@@ -125,24 +138,17 @@ def records(difference: Diff) -> list[dict[str, Any]]:
     ]
     sides = (("a", difference.a, difference.only_a, in_b), ("b", difference.b, difference.only_b, in_a))
     for side, table, names, guesses in sides:
-        rows += [
-            {
-                "name": name,
-                "status": f"only_{side}",
-                side: table[name],
-                f"range_{side}": range_of(table[name]),
-                "probably": guesses.get(name),
-            }
-            for name in names
-        ]
+        for name in names:
+            scales = {side: table[name], f"range_{side}": range_of(table[name])}
+            rows.append({"name": name, "status": f"only_{side}", **scales, "probably": guesses.get(name)})
     return rows
 
 
 def change_record(change: Change) -> dict[str, Any]:
     record = {"name": change.name, "a": change.a, "b": change.b, "ratio": change.ratio}
     record |= {"range_a": range_of(change.a), "range_b": range_of(change.b)}
-    if change.clipped_a is not None or change.clipped_b is not None:
-        record |= {key: getattr(change, key) for key in EFFECTS}
+    if gain_db(change) is not None:
+        record |= {key: getattr(change, key) for key in _EFFECTS}
     return record
 
 

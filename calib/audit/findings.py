@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 
 Severity = Literal["error", "warning", "info"]
 
+NO_ACTION = "No action is needed."
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`tensor` is None where the finding is about the whole table."""
+    """One problem and its remedy. `tensor` is None if the finding is about the whole table."""
 
     rule: str
     severity: Severity
@@ -29,6 +31,7 @@ class Findings(tuple[Finding, ...]):
     __slots__ = ()
 
     def to_frame(self) -> "pd.DataFrame":
+        """A DataFrame with a row for each finding."""
         import pandas as pd
 
         return pd.DataFrame(map(astuple, self), columns=[field.name for field in fields(Finding)])

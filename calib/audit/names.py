@@ -1,4 +1,4 @@
-"""What a tensor's name gives away when there is no model to ask."""
+"""Tensor names: what they reveal without a model, and how they are sorted, shortened and filtered."""
 
 import re
 from collections.abc import Iterable
@@ -43,14 +43,14 @@ def natural_key(name: str) -> tuple[str, str]:
 
 
 def filtered(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    """The names that hold one of `patterns`, or match it whole as a glob. Each pattern must find some."""
+    """The names that contain one of `patterns` or match it as a wildcard. Each pattern must match a name."""
     names = list(names)
     found: set[str] = set()
     for pattern in patterns:
         glob = re.compile(translate(pattern))
         matches = [name for name in names if pattern in name or glob.match(name)]
         if not matches:
-            hint = did_you_mean(pattern, names[:2000]) or " Give part of a name, or a glob such as '*/Conv*'."
+            hint = did_you_mean(pattern, names[:2000]) or " Give part of a name, or a wildcard like '*Conv*'."
             raise CalibError(f"'{pattern}' matches no tensor.{hint}")
         found.update(matches)
     return [name for name in names if name in found]

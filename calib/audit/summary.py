@@ -1,4 +1,4 @@
-"""A table at a glance."""
+"""Summarises a table: its header, its ranges and its defective scales."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ PLAUSIBLE_RANGES = (2.0**-14, 65504.0)
 
 @dataclass(frozen=True)
 class Summary:
-    """The least, median and greatest ranges are those of sound scales, and None where there is none."""
+    """The least, median and greatest ranges leave out defective scales, and are None if no others remain."""
 
     tensors: int
     builder_made: int
@@ -29,7 +29,7 @@ class Summary:
 
 def summarise(table: Table) -> Summary:
     scales = [scale for _, scale in table.items()]
-    ranges = sorted(range_of(scale) for scale in scales if oddity(scale) is None)
+    ranges = sorted(range_of(scale) for scale in scales if defect(scale) is None)
     return Summary(
         tensors=len(table),
         builder_made=sum(map(is_builder_made, table)),
@@ -37,12 +37,12 @@ def summarise(table: Table) -> Summary:
         least_range=ranges[0] if ranges else None,
         median_range=ranges[len(ranges) // 2] if ranges else None,
         greatest_range=ranges[-1] if ranges else None,
-        odd_scales=dict(Counter(kind for scale in scales if (kind := oddity(scale)))),
+        odd_scales=dict(Counter(kind for scale in scales if (kind := defect(scale)))),
     )
 
 
-def oddity(scale: float) -> str | None:
-    """The one thing that is most wrong with a scale, if anything is."""
+def defect(scale: float) -> str | None:
+    """What is wrong with a scale: "nan", "infinite", "zero", "negative", "denormal" or None."""
     if SMALLEST_NORMAL <= scale < math.inf:
         return None
     if math.isnan(scale):
@@ -55,12 +55,16 @@ def oddity(scale: float) -> str | None:
 
 
 def axis_limits(ranges: Iterable[float]) -> tuple[float, float]:
-    """Limits for a log axis, which a denormal or a mask must not stretch until the rest is a dot."""
+    """Limits for a log axis, ignoring the few extreme ranges that would squeeze all the others together."""
     usable = [range_ for range_ in ranges if is_usable(range_)]
     shown = [range_ for range_ in usable if PLAUSIBLE_RANGES[0] <= range_ <= PLAUSIBLE_RANGES[1]]
     shown = (shown if 2 * len(shown) >= len(usable) else usable) or [1.0]
     margin = max(1.5, (max(shown) / min(shown)) ** 0.07)
     return min(shown) / margin, max(shown) * margin
+
+
+def header_or_none(table: Table) -> str | None:
+    return table.header if origin_of(table).has_header else None
 
 
 def header_in_words(table: Table) -> str:

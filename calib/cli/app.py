@@ -1,4 +1,4 @@
-"""The `calib` command: finds the subcommand, and turns trouble into one message and exit code 2."""
+"""The `calib` command: finds the subcommand, and turns an error into one message and exit code 2."""
 
 import atexit
 import errno
@@ -26,13 +26,13 @@ COMMANDS = {
     "Quantize": ("export", "eval", "tune"),
     "TensorRT": ("build", "doctor"),
 }
-TROUBLE = 2
-INTERRUPTED = 130
-PIPE_CLOSED = 141
+_ERROR = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def main() -> NoReturn:
-    # Imports make many objects and no garbage. Searching them, as they load and again at exit, takes half a second.
+    # Imports create many objects and no garbage. Scanning them, then and at exit, would take half a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     invoke(sys.argv[1:])
@@ -52,13 +52,13 @@ def invoke(arguments: Sequence[str]) -> NoReturn:
             raise
         # Typer and Rich exit with 1 on a closed pipe, which a CI gate reads as a finding.
         discard(sys.stdout)
-        sys.exit(PIPE_CLOSED)
+        sys.exit(_PIPE_CLOSED)
     except CalibError as error:
         complain("error", str(error))
     except MemoryError:
         complain("error", "Out of memory. Lower --threads, --batch-size or --memory, or use smaller inputs.")
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)
     except Exception as error:
         # Python's own exit code would be 1 too.
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -66,15 +66,15 @@ def invoke(arguments: Sequence[str]) -> NoReturn:
             complain("error", f"The output cannot be written ({error.strerror}). Free some space.")
         else:
             traceback.print_exc()
-            complain("error", "This is a fault in calib. Please report it, with the lines above.")
+            complain("error", "This is a bug in calib. Please report it, with the lines above.")
     finally:
         logging.getLogger("calib").removeHandler(notices)
         logging.getLogger("calib").setLevel(logging.NOTSET)
-    sys.exit(TROUBLE)
+    sys.exit(_ERROR)
 
 
 def _stream_for_results(arguments: Sequence[str]) -> TextIO:
-    """A file that is written to standard output must be alone there."""
+    """If a file is written to standard output, the results go to standard error instead."""
     is_taken = any(argument.endswith(("/dev/stdout", "/dev/fd/1")) for argument in arguments)
     return sys.stderr if is_taken else sys.stdout
 
@@ -112,7 +112,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Make, compare and check TensorRT INT8 calibration tables, and turn them into Q/DQ models."""
+    """Make, compare and check TensorRT INT8 calibration caches ("tables"), and turn them into Q/DQ models."""
 
 
 class _Notices(logging.Handler):

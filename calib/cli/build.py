@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from calib._util.files import check_writable
 from calib._util.text import counted
 from calib.cli.engine_summary import present
-from calib.cli.output import Format, FormatOption, say, say_json
+from calib.cli.output import Format, FormatOption, ReportOption, show_result
 from calib.errors import CalibError, warn
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.log import TENSORRT_LOG
@@ -30,71 +30,58 @@ _ROUTES = {
 }
 
 
-def _shapes_option(*names: str, help: str) -> Any:
-    return typer.Option(*names, metavar="NAME:SHAPE", help=help, rich_help_panel="Dynamic inputs")
+def _shapes(name: str, trtexec_name: str, help: str) -> Any:
+    return Option(name, trtexec_name, metavar="NAME:SHAPE", help=help, rich_help_panel="Dynamic inputs")
 
 
 def command(
-    model: Annotated[Path | None, typer.Argument(help="An ONNX model, float or Q/DQ.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="ENGINE", help="The engine to write.")
-    ] = None,
-    table: Annotated[Path | None, typer.Argument(help="The float model's calibration table.")] = None,
-    int8: Annotated[
-        bool, typer.Option("--int8", help="Insist on INT8, which a table or Q/DQ nodes imply.")
-    ] = False,
-    fp16: Annotated[bool, typer.Option("--fp16", help="Run in FP16 whatever is not INT8.")] = False,
+    model: Annotated[Path | None, Argument(help="An ONNX model, either float or with Q/DQ nodes.")] = None,
+    output: Annotated[Path | None, Option("-o", "--output", help="The engine file to write.")] = None,
+    table: Annotated[Path | None, Argument(help="The float model's calibration table.")] = None,
+    int8: Annotated[bool, Option("--int8", help="Require INT8. A table or Q/DQ nodes imply it.")] = False,
+    fp16: Annotated[bool, Option("--fp16", help="Run the layers that are not INT8 in FP16.")] = False,
     dla_core: Annotated[
-        int | None,
-        typer.Option(
-            "--useDLA", "--useDLACore", min=0, metavar="N", help="Use DLA core N, and the GPU for the rest."
-        ),
+        int | None, Option("--useDLA", "--useDLACore", min=0, help="Use this DLA core, with GPU fallback.")
     ] = None,
     arch: Annotated[
         str | None,
-        typer.Option(metavar="GPU", help="Build for this GPU, such as sm_89, with TensorRT-RTX and no GPU."),
+        Option(help="Build with TensorRT-RTX for this GPU, such as sm_89. It need not be present."),
     ] = None,
     shapes: Annotated[
         list[str] | None,
-        _shapes_option(
-            "--shapes", "--optShapes", help="The usual shape, images:8x3x640x640, or a shape input's values."
+        _shapes(
+            "--shapes", "--optShapes", "An input's optimal shape (x:8x3x640x640), or a shape tensor's values."
         ),
     ] = None,
     min_shapes: Annotated[
-        list[str] | None,
-        _shapes_option("--min-shapes", "--minShapes", help="The smallest, if not the usual."),
+        list[str] | None, _shapes("--min-shapes", "--minShapes", "The minimum shape. Default: as --shapes.")
     ] = None,
     max_shapes: Annotated[
-        list[str] | None, _shapes_option("--max-shapes", "--maxShapes", help="The largest, if not the usual.")
+        list[str] | None, _shapes("--max-shapes", "--maxShapes", "The maximum shape. Default: as --shapes.")
     ] = None,
     plugin_library: Annotated[
-        list[Path] | None, typer.Option(metavar="LIB.so", help="A compiled plugin library to load. Repeats.")
+        list[Path] | None, Option(metavar="LIB.so", help="Load a compiled plugin library. Can be repeated.")
     ] = None,
     print_command: Annotated[
-        bool, typer.Option("--print-command", help="Build nothing, and print the same build for trtexec.")
+        bool, Option("--print-command", help="Print the equivalent trtexec command instead of building.")
     ] = False,
-    trt_version: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="The TensorRT that --print-command is for.")
-    ] = None,
+    trt_version: Annotated[str | None, Option(help="The TensorRT version for --print-command.")] = None,
     layer_info: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="JSON", help="Build nothing, and explain this file of trtexec --exportLayerInfo."
-        ),
+        Path | None, Option(help="Explain this file from trtexec --exportLayerInfo instead of building.")
     ] = None,
     profile: Annotated[
-        Path | None, typer.Option(metavar="JSON", help="Its times, from trtexec --exportProfile.")
+        Path | None, Option(help="Kernel times for --layer-info, from trtexec --exportProfile.")
     ] = None,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML report of the engine too.")] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show TensorRT's whole log.")] = False,
+    report: ReportOption = None,
+    verbose: Annotated[bool, Option("--verbose", help="Show TensorRT's whole log.")] = False,
     format: FormatOption = Format.text,
 ) -> None:
-    """Build a TensorRT engine, and explain what runs in which precision."""
+    """Build a TensorRT engine, and explain which layers run in which precision."""
     from calib.trt.routes import plan_build, run_build
     from calib.trt.trtexec import shell_line
 
     if trt_version is not None and (arch is not None or not print_command):
-        raise CalibError("--trt-version goes only with --print-command, and not with --arch. Drop it.")
+        raise CalibError("--trt-version is only used by --print-command without --arch. Leave it out.")
     settings = Settings(
         int8=int8,
         fp16=fp16,
@@ -105,25 +92,19 @@ def command(
     )
     if layer_info is not None:
         if output or table or print_command:
-            raise CalibError("--layer-info explains an engine that is built already. Give at most its model.")
+            raise CalibError("--layer-info explains an existing engine. Give at most its model.")
         _explain_file(model, layer_info, profile, settings.shapes, report, format)
         return
     if profile is not None:
-        raise CalibError(
-            "--profile goes with --layer-info, the same engine's --exportLayerInfo file. Add it."
-        )
+        raise CalibError("--profile needs --layer-info, with the same engine's --exportLayerInfo file.")
     if model is None or output is None:
         raise CalibError(f"Name the model, and the engine to write with -o, as in: {EXAMPLE}")
     if print_command:
         if report is not None:
-            raise CalibError("--print-command builds nothing to report on. Drop --report.")
-        line = shell_line(
-            plan_build(_release_to_print_for(settings, trt_version), model, table, output, settings)
-        )
-        if format is Format.json:
-            say_json({"command": line})
-        else:
-            say(line)
+            raise CalibError("--print-command builds nothing to report on. Leave out --report.")
+        release = _release_to_print_for(settings, trt_version)
+        line = shell_line(plan_build(release, model, table, output, settings))
+        show_result(format, {"command": line}, line)
         return
     TENSORRT_LOG.setLevel(logging.DEBUG if verbose else logging.NOTSET)
     trt = import_tensorrt("--arch", rtx=True) if arch else import_tensorrt("calib build")
@@ -164,9 +145,8 @@ def _explain_file(
                 f"{model}: none of its layers is in that engine. Give the model that it was built from, or none."
             )
     lead = f"{layer_info} describes an engine of {counted(len(kernels), 'kernel')}."
-    present(
-        explanation, layer_info, lead, dict.fromkeys(("engine", "bytes", "builder", "route")), report, format
-    )
+    facts = dict.fromkeys(("engine", "bytes", "builder", "route"))
+    present(explanation, layer_info, lead, facts, report, format)
 
 
 def _release_to_print_for(settings: Settings, version: str | None) -> Release:

@@ -4,7 +4,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from calib._util.files import write_bytes
 from calib._util.text import counted
@@ -29,29 +29,29 @@ class Target(str, Enum):
 
 
 def command(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A table in any format, or a Q/DQ model.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write. It may be IN.")],
-    to: Annotated[Target | None, typer.Option(help="The format to write.", show_default="tensorrt")] = None,
-    trt_version: Annotated[str | None, typer.Option(help="Rewrite the header for this TensorRT.")] = None,
+    source: Annotated[Path, Argument(metavar="IN", help="A table in any format, or a Q/DQ model.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to write. It may be the same as IN.")],
+    to: Annotated[Target | None, Option(help="The format to write.", show_default="tensorrt")] = None,
+    trt_version: Annotated[str | None, Option(help="Rewrite the header for this TensorRT version.")] = None,
     algorithm: Annotated[
-        str | None, typer.Option(help="The header's algorithm: entropy2, entropy or minmax.")
+        str | None, Option(help="The calibrator to name in the header: entropy2, entropy or minmax.")
     ] = None,
     set_range: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=RANGE", help="Set a tensor's range. Repeats.")
+        list[str] | None, Option(metavar="NAME=RANGE", help="Set a range (scale × 127). Can be repeated.")
     ] = None,
     add_range: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=RANGE", help="Add a tensor that has no line. Repeats.")
+        list[str] | None, Option(metavar="NAME=RANGE", help="Add a missing tensor. Can be repeated.")
     ] = None,
     format: FormatOption = Format.text,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(help="Drop tensors' lines, by name or wildcard, to keep them in float. Repeats."),
+        Option(help="Remove tensors by name or wildcard, to keep them in float. Can be repeated."),
     ] = None,
 ) -> None:
-    """Write a table in another format, for another TensorRT, or with lines changed by hand."""
+    """Convert a table to another format or TensorRT version, or edit its ranges."""
     if output.suffix.lower() == ".onnx":
         raise CalibError(
-            f"{output}: is a model's name. For a Q/DQ model, run: calib export MODEL TABLE -o Q.onnx"
+            f"{output}: convert writes tables, not models. For a Q/DQ model, use `calib export`."
         )
     table = Table.read(source)
     origin = origin_of(table).format
@@ -79,10 +79,14 @@ def command(
 
 def _default_target(source: Path, origin: str, output: Path) -> str:
     if origin != "tensorrt" and output.exists() and output.samefile(source):
-        raise CalibError(f"{output}: would change its format in place. Add --to {origin} or --to tensorrt.")
+        raise CalibError(
+            f"{output}: would be overwritten in another format. Add --to {origin} or --to tensorrt."
+        )
     suggested = {".json": "json or --to ort-json", ".csv": "csv", ".flatbuffers": "ort-flatbuffers"}
     if hint := suggested.get(output.suffix.lower()):
-        raise CalibError(f"{output}: does not look like a TensorRT cache's name. Add --to {hint}.")
+        raise CalibError(
+            f"{output}: does not look like the name of a TensorRT calibration cache. Add --to {hint}."
+        )
     return "tensorrt"
 
 

@@ -5,15 +5,15 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from calib._util.text import counted
-from calib.audit.commands import ending_in
 from calib.audit.context import Context
 from calib.audit.diff import Diff, compare
+from calib.audit.summary import header_or_none
 from calib.cli.guard import check_output
-from calib.cli.output import FINDING, columns, say, say_json
-from calib.report.diff_data import diff_csv, diff_json, header_or_none
+from calib.cli.output import FINDING, ReportOption, columns, say, say_json
+from calib.report.diff_data import diff_csv, diff_json
 from calib.report.diff_layout import Order, in_order, sections
 from calib.report.diff_markdown import diff_markdown
 from calib.table.table import Table, origin_of
@@ -29,20 +29,18 @@ class Format(str, Enum):
 
 
 def command(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The old table, in any format.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The new table.")],
-    tolerance: Annotated[float, typer.Option(help="The share of A's scale by which B's may differ.")] = 0.0,
-    ignore_header: Annotated[bool, typer.Option("--ignore-header", help="Compare the scales alone.")] = False,
-    stats: Annotated[Path | None, typer.Option(help="Statistics, to say which table is better.")] = None,
-    model: Annotated[Path | None, typer.Option(help="The ONNX model, for its inputs and order.")] = None,
-    sort: Annotated[Order, typer.Option(help="The order of the rows.")] = Order.change,
-    top: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Rows a section in text and Markdown; 0 for all.")
-    ] = 25,
-    html: Annotated[Path | None, typer.Option(help="Also write a report that works offline.")] = None,
-    format: Annotated[Format, typer.Option("--format", help="How to print the result.")] = Format.text,
+    a: Annotated[Path, Argument(metavar="A", help="The old table, in any format.")],
+    b: Annotated[Path, Argument(metavar="B", help="The new table.")],
+    tolerance: Annotated[float, Option(help="Ignore changes up to this fraction of A's scale.")] = 0.0,
+    ignore_header: Annotated[bool, Option("--ignore-header", help="Compare only the scales.")] = False,
+    stats: Annotated[Path | None, Option(help="Statistics from calib run, to tell which is better.")] = None,
+    model: Annotated[Path | None, Option(help="The ONNX model, for its inputs and graph order.")] = None,
+    sort: Annotated[Order, Option(help="The order of the rows.")] = Order.change,
+    top: Annotated[int, Option(min=0, help="Rows to print in each section; 0 prints all.")] = 25,
+    html: ReportOption = None,
+    format: Annotated[Format, Option(help="The format in which to print the result.")] = Format.text,
 ) -> None:
-    """Say how two tables differ. Exits 0 if they are the same, and 1 if not."""
+    """Compare two tables, and say what the difference means. Exits with 1 if they differ."""
     check_output(html, a, b, stats, model=model)
     old, new = _read(a), _read(b)
     context = Context.of(model, stats)
@@ -58,7 +56,7 @@ def command(
     else:
         say(*(diff_markdown if format is Format.markdown else _text)(difference, top or None))
     if difference.differs:
-        raise typer.Exit(FINDING)
+        raise Exit(FINDING)
 
 
 def _read(path: Path) -> Table:
@@ -69,19 +67,16 @@ def _read(path: Path) -> Table:
 
 
 def _text(difference: Diff, top: int | None) -> list[str]:
-    verdict = difference.parts
-    remedy = ending_in(verdict.remedy.text, verdict.remedy.command)
-    lines = [line for line in (verdict.headline, verdict.evidence, remedy) if line]
     files = [
         (
             side,
-            f"header {header_or_none(table) or 'none'}",
-            counted(len(table), "tensor"),
-            origin_of(table).source,
+            f"header {header_or_none(each) or 'none'}",
+            counted(len(each), "tensor"),
+            origin_of(each).source,
         )
-        for side, table in (("A", difference.a), ("B", difference.b))
+        for side, each in (("A", difference.a), ("B", difference.b))
     ]
-    lines += ["", *columns(files, right=(2,))]
+    lines = [*difference.parts.lines, "", *columns(files, right=(2,))]
     for section in sections(difference, top):
         rows = columns([section.columns, *section.rows], right=range(section.figures))
         lines += ["", f"{section.title}: {section.total:,}", *(f"  {row}" for row in rows)]

@@ -6,36 +6,30 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
-from calib.cli.output import Format, FormatOption, columns, say, say_json
+from calib.cli.output import Format, FormatOption, columns, show_result
 from calib.trt.doctor import TITLES, Feature, features, first_arch, nvcc_targets
 from calib.trt.gpus import Arch, parse_arch
 from calib.trt.probes import Part, probe_all
 
 EXAMPLE = "calib doctor --gpu Orin"
+_REMARKS = {"path": "at {}", "cuda": "for CUDA {}", "l4t": "Jetson Linux {}", "dla_cores": "DLA cores: {}"}
 
 
 def command(
     gpu: Annotated[
         str | None,
-        typer.Option(
-            "--gpu",
-            "--arch",
-            metavar="GPU",
-            help="The GPU to give plugin compiler flags for: T4, Orin, A100, H100, sm_89...",
-        ),
+        Option("--gpu", "--arch", help="Print plugin compiler flags for this GPU: Orin, T4, sm_89..."),
     ] = None,
     format: FormatOption = Format.text,
 ) -> None:
-    """Say which features work on this machine, and how to fix those that do not."""
+    """Check which features work on this machine, and say how to fix those that do not."""
     named = None if gpu is None else parse_arch(gpu)
     parts = {"python": Part(platform.python_version(), details={"path": sys.executable}), **probe_all()}
     found, arch = features(parts, named), named or first_arch(parts)
-    if format is Format.json:
-        say_json(_as_json(parts, found, arch))
-    else:
-        say(*_part_lines(parts), "", *_feature_lines(found), "", *_flag_lines(parts, arch))
+    lines = *_part_lines(parts), "", *_feature_lines(found), "", *_flag_lines(parts, arch)
+    show_result(format, _as_json(parts, found, arch), *lines)
 
 
 def _as_json(parts: Mapping[str, Part], found: list[Feature], arch: Arch | None) -> dict[str, Any]:
@@ -63,24 +57,14 @@ def _part_lines(parts: Mapping[str, Part]) -> list[str]:
         words = [part.version, *_remarks(name, part), part.problem and f"broken: {part.problem}"]
         rows.append((TITLES[name], ", ".join(filter(None, words)) or "not installed"))
         if name == "driver":
-            gpus = [
-                f"{g['name']}, compute capability {g['compute_capability']}"
-                for g in part.details.get("gpus", ())
-            ]
-            rows += [("GPU", text) for text in gpus or ["none"]]
+            gpus = part.details.get("gpus", ())
+            texts = [f"{gpu['name']}, compute capability {gpu['compute_capability']}" for gpu in gpus]
+            rows += [("GPU", text) for text in texts or ["none"]]
     return columns(rows)
 
 
 def _remarks(name: str, part: Part) -> list[str]:
-    templates = {
-        "path": "at {}",
-        "cuda": "for CUDA {}",
-        "l4t": "Jetson Linux {}",
-        "dla_cores": "DLA cores: {}",
-    }
-    remarks = [
-        template.format(part.details[key]) for key, template in templates.items() if part.details.get(key)
-    ]
+    remarks = [text.format(part.details[key]) for key, text in _REMARKS.items() if part.details.get(key)]
     return ["CPU only"] if name == "torch" and part.works and not remarks else remarks
 
 
@@ -89,7 +73,7 @@ def _feature_lines(found: list[Feature]) -> list[str]:
         ("no" if feature.obstacles else "yes", feature.title, "; ".join(o.cause for o in feature.obstacles))
         for feature in found
     ]
-    # One fix a cause: the first feature's is the strictest, and serves the later ones too.
+    # Each cause gets one fix. That of the first feature is the strictest, so it also serves the later ones.
     fixes: dict[str, str] = {}
     for feature in found:
         for obstacle in feature.obstacles:

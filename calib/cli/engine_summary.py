@@ -1,14 +1,14 @@
-"""What `calib build` says of an engine: as text, as JSON, and as a page."""
+"""What `calib build` reports about an engine, as text, JSON and HTML."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib._util.text import counted
-from calib.audit.figures import percent
+from calib.audit.formatting import percent
 from calib.audit.names import shortened
-from calib.cli.output import Format, columns, say, say_json
+from calib.cli.output import Format, columns, show_result
 from calib.trt.kernels import by_precision, in_words
 
 if TYPE_CHECKING:
@@ -18,21 +18,13 @@ _MOST_FALLBACKS, _MOST_KERNELS = 20, 5
 
 
 def present(
-    engine: "Explanation",
-    name: Path,
-    lead: str,
-    facts: Mapping[str, Any],
-    report: Path | None,
-    format: Format,
+    engine: "Explanation", name: Path, lead: str, facts: dict[str, Any], report: Path | None, format: Format
 ) -> None:
     if report is not None:
         from calib.report.page import write_page
 
-        write_page(report, "build.html", name=str(name), lead=lead, engine=engine, data={})
-    if format is Format.json:
-        say_json({**facts, **_as_json(engine)})
-    else:
-        say(lead, *_summary(engine), *_details(engine))
+        write_page(report, "build.html", name=str(name), lead=lead, engine=engine)
+    show_result(format, facts | _as_json(engine), lead, *_summary(engine), *_details(engine))
 
 
 def _as_json(engine: "Explanation") -> dict[str, Any]:
@@ -76,12 +68,7 @@ def _details(engine: "Explanation") -> Iterator[str]:
     if engine.ms:
         slowest = sorted(engine.kernels, key=lambda kernel: -(kernel.ms or 0))[:_MOST_KERNELS]
         yield "Slowest kernels:"
-        yield from columns(
-            (
-                ("", f"{each.ms or 0:.3f} ms", each.precision.upper(), shortened(each.name, 80))
-                for each in slowest
-            ),
-            right=[1],
-        )
+        rows = (("", f"{k.ms or 0:.3f} ms", k.precision.upper(), shortened(k.name, 80)) for k in slowest)
+        yield from columns(rows, right=[1])
     for finding in engine.findings:
         yield from ("", f"{finding.severity}: {finding.message}", f"  {finding.remedy}")

@@ -1,29 +1,28 @@
-"""`calib eval`: FP32 against simulated INT8."""
+"""`calib eval`: compares quantized models with the float model."""
 
-from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
+from typer import Argument, Context, Option
 
-from calib._util.files import PathLike, check_writable
-from calib._util.text import counted
+from calib._util.files import check_writable
 from calib._util.usercode import files_behind
-from calib.cli.conclusion import Conclusion, exit_if_missed, verdict_lines
-from calib.cli.export import FloatModel
+from calib.cli.invocation import Invocation
+from calib.cli.next_steps import NextSteps, verdict_json
 from calib.cli.options.data import DataArgument, StreamOptions
 from calib.cli.options.device import DeviceOptions
 from calib.cli.options.groups import with_groups
-from calib.cli.options.scoring import GateOptions, ReportOption, ScoringOptions, reading, scoring_flag
-from calib.cli.output import Format, FormatOption, columns, say, say_json
+from calib.cli.options.qdq import FloatModel
+from calib.cli.options.scoring import GateOptions, ScoringOptions
+from calib.cli.output import Format, FormatOption, ReportOption
+from calib.cli.score_summary import eval_summary, finish
 from calib.errors import CalibError
-from calib.report.scores import caption, class_name, costliest_classes, figure_rows
+from calib.metrics.gates import Figures, Gates
+from calib.metrics.verdict import best_of, verdict_on
 
 EXAMPLE = "calib eval model.onnx model.cache val/ --preset imagenet --labels val.txt --max-drop 0.01"
-_LAYERS_SHOWN = 10
-_CLASSES_SHOWN = 5
 
 
 class Simulation(str, Enum):
@@ -34,141 +33,77 @@ class Simulation(str, Enum):
 @with_groups
 def command(
     model: FloatModel,
-    quantized: Annotated[
-        Path,
-        typer.Argument(
-            metavar="TABLE_OR_QDQ", help="A table, a Q/DQ model or an engine.", show_default=False
-        ),
-    ],
+    quantized: Annotated[Path, Argument(metavar="TABLE_OR_QDQ", help="A table, a Q/DQ model or an engine.")],
     data: DataArgument,
     compare: Annotated[
-        list[Path] | None,
-        typer.Option(help="Another table, Q/DQ model or engine, to show beside it. Repeats."),
+        list[Path] | None, Option(help="Also evaluate this table, Q/DQ model or engine. Can be repeated.")
     ] = None,
     simulate: Annotated[
-        Simulation, typer.Option("--as", help="Simulate a table as TensorRT 10 reads it, or as its export.")
+        Simulation, Option("--as", help="Simulate a table as a TensorRT 10 cache, or as its Q/DQ export.")
     ] = Simulation.cache,
     float_model: Annotated[
-        Path | None, typer.Option(help="The model that the first table is for, from run --float-model.")
+        Path | None, Option(help="The model from calib run --float-model that the first table belongs to.")
     ] = None,
     sensitivity: Annotated[
-        bool, typer.Option("--sensitivity", help="Also rank the layers by what each costs.")
+        bool, Option("--sensitivity", help="Also rank the layers by the error that each one causes.")
     ] = False,
     format: FormatOption = Format.text,
-    p: Annotated[float, scoring_flag("--p", "The power of the Minkowski distance.")] = 3.0,
+    p: Annotated[float, Option("--p", help="The power of the Minkowski distance between outputs.")] = 3.0,
     report: ReportOption = None,
     *,
-    context: typer.Context,
+    context: Context,
     scoring: ScoringOptions,
     limits: GateOptions,
     source: StreamOptions,
     where: DeviceOptions,
 ) -> None:
-    """Compare FP32 with simulated INT8, or with an engine, on your data. Exits with 1 if a gate is missed."""
+    """Measure a quantized model's accuracy against the float model. Exits with 1 if a limit is missed."""
     from calib.model.load import load_model
     from calib.runtime.engine import is_engine
     from calib.workflows.evaluate import evaluate
     from calib.workflows.sensitivity import sensitivity as rank_layers
 
     gates, choices, others = limits.gates(scoring.max_drop), scoring.arguments(), compare or []
-    stream, loaded = source.open(data), load_model(model, where.plugin or ())
-    judged = stream.validation()
-    if sensitivity and judged.count is None:
-        raise CalibError(
-            "--sensitivity reads the data again, which a pipe does not allow. Save it to a file first."
-        )
+    stream, loaded = source.open(data).validation(), load_model(model, where.plugin or ())
+    if sensitivity and stream.count is None:
+        raise CalibError("--sensitivity reads the data twice, so it cannot use a pipe. Save it to a file.")
     if sensitivity and is_engine(quantized):
         raise CalibError(
-            f"{quantized}: is an engine, whose layers cannot be run alone. Give its table or Q/DQ model."
+            f"{quantized}: an engine's layers cannot be run alone. Give its table or Q/DQ model."
         )
     if sensitivity and float_model:
-        raise CalibError(f"--sensitivity takes a table for {model} itself. Leave out it or --float-model.")
+        raise CalibError("--sensitivity cannot be used with --float-model. Leave one out.")
     base = load_model(float_model, where.plugin or ()) if float_model else None
     if report:
-        read = files_behind(
-            float_model,
-            *(base.weight_files if base else ()),
-            source.preprocess,
-            source.tokenizer,
-            *(where.plugin or ()),
-        )
-        files: tuple[PathLike, ...] = model, *loaded.weight_files, quantized, *others, *scoring.files, *read
-        check_writable(report, inputs=chain(files, judged.source.files))
+        weights = *loaded.weight_files, *(base.weight_files if base else ())
+        code = files_behind(float_model, source.preprocess, source.tokenizer, *(where.plugin or ()))
+        read = chain((model, quantized), others, weights, code, scoring.files, stream.source.files)
+        check_writable(report, inputs=read)
+    options = choices | where.arguments()
     result = evaluate(
-        loaded,
-        [quantized, *others],
-        judged,
-        simulate=simulate.value,
-        float_model=base,
-        p=p,
-        **where.arguments(),
-        **choices,
+        loaded, [quantized, *others], stream, simulate=simulate.value, float_model=base, p=p, **options
     )
-    figures = result.to_dict()
+    figures, given = result.to_dict(), Invocation(context)
     if sensitivity:
-        ranked = rank_layers(loaded, quantized, judged, **reading(choices), **where.arguments())
+        reading = {key: choices[key] for key in ("task", "decode")}
+        ranked = rank_layers(loaded, quantized, stream, **reading, **where.arguments())
         figures["sensitivity"] = ranked.to_frame().to_dict("records")
+    figures |= _ending(figures["results"], gates, NextSteps(given, loaded, stream))
     layers = figures.get("sensitivity", ())
-    figures |= Conclusion(context, loaded, judged, gates).of_evaluation(result._outcomes, layers)
-    if format == Format.json:
-        say_json(figures)
-    else:
-        say(*_summary(figures["results"]), *_sensitive_layers(layers), *verdict_lines(figures["verdict"]))
-    exit_if_missed(figures["missed"])
+    if report:
+        from calib.report.evaluation import write_evaluation_report
+
+        again = given.command("eval", [str(quantized)], given.parameters)
+        write_evaluation_report(report, result._outcomes, model.name, again, figures, layers)
+    finish(figures, eval_summary(figures["results"], layers), format)
 
 
-def _summary(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    yield f"{caption(results)} [95% intervals]"
-    yield ""
-    yield from columns([["", "FP32", *(each["name"] for each in results)], *figure_rows(results)])
-    if "map_fp32" in results[0]:
-        yield ""
-        yield from columns(_part_rows(results[0]), right=(0, 1, 2))
-    yield ""
-    yield from columns(_output_rows(results), right=(0, 1, 2))
-
-
-def _part_rows(figures: Mapping[str, Any]) -> Iterator[list[str]]:
-    yield [
-        "Objects",
-        "FP32",
-        "Quantized",
-        f"mAP of {figures['name']} by size, and in the classes that lose most",
-    ]
-    worst = [each for each in costliest_classes(figures)[:_CLASSES_SHOWN] if each["int8"] < each["fp32"]]
-    for each in (*figures["per_size"], *worst):
-        yield [
-            f"{each['count']:,}",
-            f"{each['fp32']:.1%}",
-            f"{each['int8']:.1%}",
-            each.get("size") or class_name(each),
-        ]
-
-
-def _output_rows(results: Sequence[Mapping[str, Any]]) -> Iterator[list[str]]:
-    yield ["SQNR dB", "Cosine", "Minkowski", "Output"]
-    for result in results:
-        whose = f" ({result['name']})" if len(results) > 1 else ""
-        for each in result["outputs"]:
-            figures = f"{each['sqnr_db']:.1f}", f"{each['cosine']:.5f}", f"{each['minkowski']:.4g}"
-            yield [*figures, each["name"] + whose]
-
-
-def _sensitive_layers(layers: Sequence[Mapping[str, Any]]) -> list[str]:
-    if not layers:
-        return []
-    total = sum(each["macs"] for each in layers) or 1
-    rows = [
-        [
-            f"{each['weights_sqnr_db']:.1f}".replace("nan", "-"),
-            f"{each['activations_sqnr_db']:.1f}",
-            f"{each['macs'] / total:.1%}",
-            each["layer"],
-        ]
-        for each in layers[:_LAYERS_SHOWN]
-    ]
-    return [
-        "",
-        f"The most costly of {counted(len(layers), 'layer')}: SQNR in dB, with only that part quantized.",
-        *columns([["Weights", "Activations", "Multiply-adds", "Layer"], *rows], right=(0, 1, 2)),
-    ]
+def _ending(results: list[Figures], gates: Gates, steps: NextSteps) -> Figures:
+    """The gates that any model missed, and the verdict on the best model."""
+    missed = [gates.missed(each) for each in results]
+    verdicts = [verdict_on(each, misses_a_gate=bool(own)) for each, own in zip(results, missed, strict=True)]
+    best = best_of(results, verdicts)
+    others = " ".join(each.headline for place, each in enumerate(verdicts) if place != best)
+    ranking = others and f" It is the best of the {len(results)}. {others}"
+    verdict = verdict_json(verdicts[best], steps.after_eval(verdicts[best], results[best]), ranking)
+    return {"missed": list(chain(*missed)), "verdict": verdict}

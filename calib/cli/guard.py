@@ -6,7 +6,7 @@ from calib._util.files import check_writable
 
 
 def check_output(output: Path | None, *inputs: Path | None, model: Path | None = None) -> None:
-    """Also spares the external weights of `model`, and of a Q/DQ model that is given as a table."""
+    """Also protects the external weights of `model`, and of a Q/DQ model that is given as a table."""
     paths = [path for path in (*inputs, model) if path]
     check_writable(output, inputs=paths)
     models = [path for path in paths if (path is model or path.suffix.lower() == ".onnx") and path.is_file()]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from calib.audit.findings import Finding, Findings, tally
 from calib.audit.lint import lint
@@ -13,34 +13,33 @@ from calib.cli.output import FINDING, Format, FormatOption, columns, say, say_js
 
 EXAMPLE = "calib lint model.cache --model model.onnx --trt-version 10.3 --dla"
 
-_LINES_A_RULE = 20
+_LINES_PER_RULE = 20
 
 
 def command(
-    table: Annotated[Path, typer.Argument(metavar="TABLE", help="A table in any format, or a Q/DQ model.")],
-    model: Annotated[
-        Path | None, typer.Option(help="The ONNX model, to find missing and stray tensors.")
-    ] = None,
-    stats: Annotated[Path | None, typer.Option(help="Statistics, to find clipping and wasted range.")] = None,
-    trt_version: Annotated[str | None, typer.Option(help="The TensorRT that must take it.")] = None,
-    dla: Annotated[
-        bool, typer.Option("--dla", help="It is for DLA: list the layers that leave DLA or INT8.")
-    ] = False,
+    table: Annotated[Path, Argument(metavar="TABLE", help="A table in any format, or a Q/DQ model.")],
+    model: Annotated[Path | None, Option(help="The float ONNX model, to check the tensor names.")] = None,
+    stats: Annotated[Path | None, Option(help="Statistics from calib run, to check the ranges.")] = None,
+    trt_version: Annotated[str | None, Option(help="The TensorRT version that builds the engine.")] = None,
+    dla: Annotated[bool, Option("--dla", help="Check for DLA, and list the layers that fall back.")] = False,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Tensors that have no line on purpose, as for `run`. Repeats."),
+        Option(
+            metavar="PATTERN",
+            help="Tensors left out on purpose, by name, operator or wildcard. Can be repeated.",
+        ),
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 on warnings too.")] = False,
     format: FormatOption = Format.text,
 ) -> None:
-    """Check a table or a Q/DQ model for what would fail a build, or cost accuracy or speed. Exits 1 on errors."""
+    """Check a table or Q/DQ model for build failures and lost accuracy or speed. Exits with 1 on errors."""
     findings = lint(table, model=model, stats=stats, trt_version=trt_version, dla=dla, exclude=exclude or ())
     if format is Format.json:
         say_json({"findings": [asdict(finding) for finding in findings]})
     else:
         say(*_text(findings))
     if {finding.severity for finding in findings} & ({"error", "warning"} if strict else {"error"}):
-        raise typer.Exit(FINDING)
+        raise Exit(FINDING)
 
 
 def _text(findings: Findings) -> list[str]:
@@ -50,11 +49,11 @@ def _text(findings: Findings) -> list[str]:
     totals = Counter(finding.rule for finding in findings)
     for finding in findings:
         counts[finding.rule] += 1
-        if counts[finding.rule] <= _LINES_A_RULE or finding.severity == "error":
+        if counts[finding.rule] <= _LINES_PER_RULE or finding.severity == "error":
             rows.append((finding.severity, finding.rule, _sentence(finding)))
             remedies[finding.rule, finding.remedy] = None
-        elif counts[finding.rule] == _LINES_A_RULE + 1:
-            rest = f"... and {totals[finding.rule] - _LINES_A_RULE:,} more (--format json lists all)"
+        elif counts[finding.rule] == _LINES_PER_RULE + 1:
+            rest = f"... and {totals[finding.rule] - _LINES_PER_RULE:,} more (--format json lists all)"
             rows.append((finding.severity, finding.rule, rest))
     if not rows:
         return [tally(findings)]
@@ -62,7 +61,7 @@ def _text(findings: Findings) -> list[str]:
 
 
 def _sentence(finding: Finding) -> str:
-    """The message, led by the tensor's name unless it starts with that already."""
+    """The message, prefixed with the tensor's name unless it starts with that already."""
     if finding.tensor is None or finding.message.startswith(f"'{finding.tensor}'"):
         return finding.message
     return f"{finding.tensor}: {finding.message}"

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -14,6 +15,7 @@ import typer
 from calib._util.files import writing
 from calib._util.text import printable
 
+# The exit code for a difference, a lint error or a missed gate.
 FINDING = 1
 
 
@@ -22,7 +24,8 @@ class Format(str, Enum):
     json = "json"
 
 
-FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+FormatOption = Annotated[Format, typer.Option("--format", help="The format in which to print the result.")]
+ReportOption = Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")]
 
 
 def say(*lines: str) -> None:
@@ -31,6 +34,7 @@ def say(*lines: str) -> None:
 
 
 def complain(kind: str, message: str) -> None:
+    """Print an error, a warning or a note on standard error."""
     with suppress(OSError):  # There is nowhere left to say so, and the exit code must not change.
         _write(sys.stderr, f"{kind}: {printable(message)}\n")
 
@@ -38,6 +42,14 @@ def complain(kind: str, message: str) -> None:
 def say_json(result: Any) -> None:
     """Print strict JSON, in which a non-finite number is null."""
     _print(json.dumps(_finite(result), indent=2, allow_nan=False) + "\n")
+
+
+def show_result(format: Format, result: Any, *lines: str) -> None:
+    """Print `result` as JSON, or else the lines of text."""
+    if format is Format.json:
+        say_json(result)
+    else:
+        say(*lines)
 
 
 def columns(rows: Iterable[Sequence[str]], *, right: Collection[int] = ()) -> list[str]:

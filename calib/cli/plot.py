@@ -4,10 +4,10 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from calib.cli.guard import check_output
-from calib.cli.output import Format, FormatOption, say, say_json
+from calib.cli.output import Format, FormatOption, show_result
 
 EXAMPLE = "calib plot old.cache new.cache --kind compare -o change.png"
 
@@ -20,21 +20,16 @@ class Kind(str, Enum):
 
 
 def command(
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="TABLE_OR_STATS...", help="Tables in any format, and statistics.")
-    ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The picture: .png, .svg, .pdf and so on.")],
-    kind: Annotated[Kind | None, typer.Option(help="Which plot.", show_default="scales")] = None,
-    tensor: Annotated[str | None, typer.Option(metavar="NAME", help="Plot this tensor's histogram.")] = None,
-    model: Annotated[Path | None, typer.Option(help="The ONNX model, for the graph order of ranges.")] = None,
+    paths: Annotated[list[Path], Argument(metavar="TABLE_OR_STATS...", help="Tables and statistics files.")],
+    output: Annotated[Path, Option("--output", "-o", help="The image to write: .png, .svg, .pdf and so on.")],
+    kind: Annotated[Kind | None, Option(help="The kind of plot.", show_default="scales")] = None,
+    tensor: Annotated[str | None, Option(metavar="NAME", help="Plot this tensor's histogram.")] = None,
+    model: Annotated[Path | None, Option(help="The ONNX model, to plot ranges in graph order.")] = None,
     format: FormatOption = Format.text,
 ) -> None:
-    """Draw the scales of tables, or the distributions in statistics."""
-    from calib.plot.picture import write_picture
+    """Plot the ranges in tables, or the activation histograms in statistics."""
+    from calib.plot.from_files import write_plot
 
     check_output(output, *paths, model=model)
-    drawn = write_picture(output, paths, kind.value if kind else None, tensor, model)
-    if format is Format.json:
-        say_json({"output": str(output), "kind": drawn})
-    else:
-        say(f"Wrote {output}.")
+    drawn = write_plot(output, paths, kind.value if kind else None, tensor, model)
+    show_result(format, {"output": str(output), "kind": drawn}, f"Wrote {output}.")

@@ -25,12 +25,12 @@ Values = dict[str, Any]
 _MOST_BYTES = 2**20
 # Paths that the commands take as text, since they may also be a glob, `-` or `file.py:function`.
 _TEXT_PATHS = ("data", "preprocess", "metric", "decode", "tokenizer")
-# What a flag overrules besides itself, since the command would refuse the two together.
-_RIVALS = {"preset": ("preprocess",), "preprocess": ("preset",), "method": ("percentile", "p")}
+# The other keys that a flag overrides, since the command would refuse the two together.
+_CONFLICTS = {"preset": ("preprocess",), "preprocess": ("preset",), "method": ("percentile", "p")}
 
 
 def read_recipe(path: str, name: str, commands: Mapping[str, Command], typed: Values, context: Any) -> Values:
-    """What the recipe gives the command `name` beyond what was `typed`, by parameter name."""
+    """The recipe's values for the command `name`, by parameter name, except those that were `typed`."""
     try:
         # As floats, the versions 10.1 and 10.10 would be the same.
         recipe = tomllib.loads(decode_text(read_bytes(path, _MOST_BYTES)), parse_float=Decimal)
@@ -46,12 +46,12 @@ def read_recipe(path: str, name: str, commands: Mapping[str, Command], typed: Va
     values: Values = {}
     for layer in shared, sections.get(name, {}):
         own = {keys[name][key]: (key, value) for key, value in layer.items() if key in keys[name]}
-        values = _overruled(values, {each.name: _checked(path, each, *own[each], context) for each in own})
-    return {key: value for key, value in _overruled(values, typed).items() if key not in typed}
+        values = _overridden(values, {each.name: _checked(path, each, *own[each], context) for each in own})
+    return {key: value for key, value in _overridden(values, typed).items() if key not in typed}
 
 
 def _parameters(command: Command) -> dict[str, Parameter]:
-    """By key: each long flag less its dashes, and each argument's name."""
+    """The parameters by recipe key, which is a long flag without its leading dashes, or an argument's name."""
     spellings = ((spelling, each) for each in command.params for spelling in each.opts)
     return {
         spelling.lstrip("-").replace("_", "-"): each
@@ -65,16 +65,15 @@ def _dashed(table: Values) -> Values:
 
 
 def _check_keys(path: str, shared: Values, sections: dict[str, Values], keys: dict[str, Values]) -> None:
-    """The whole file, so that a mistake shows before the command that it concerns is ever run."""
+    """Checks the whole file, so that a mistake shows even before the command that it concerns is run."""
     every_key = {key for each in keys.values() for key in each}
     for key in shared:
         if key not in every_key:
-            raise CalibError(
-                f"{path}: no command has a flag or argument '{key}'.{did_you_mean(key, every_key)}"
-            )
+            hint = did_you_mean(key, every_key)
+            raise CalibError(f"{path}: no command has a flag or argument '{key}'.{hint}")
     if "output" in shared:
         raise CalibError(
-            f"{path}: every command would write over the same 'output'. Move it under one, such as [run]."
+            f"{path}: every command would overwrite the same 'output'. Move it under one command, such as [run]."
         )
     for name, section in sections.items():
         if name not in keys:
@@ -87,9 +86,9 @@ def _check_keys(path: str, shared: Values, sections: dict[str, Values], keys: di
                 )
 
 
-def _overruled(lower: Values, upper: Values) -> Values:
-    rivals = {rival for key in upper if upper[key] != lower.get(key) for rival in _RIVALS.get(key, ())}
-    return {key: value for key, value in lower.items() if key not in rivals} | upper
+def _overridden(lower: Values, upper: Values) -> Values:
+    conflicts = {other for key in upper if upper[key] != lower.get(key) for other in _CONFLICTS.get(key, ())}
+    return {key: value for key, value in lower.items() if key not in conflicts} | upper
 
 
 def _checked(path: str, parameter: Parameter, key: str, value: Any, context: Any) -> Any:

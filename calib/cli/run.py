@@ -1,10 +1,12 @@
+"""`calib run`: calibrates a model."""
+
 import os
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Context, Option
 
 from calib._util.files import check_writable, writing
 from calib._util.usercode import files_behind
@@ -15,7 +17,7 @@ from calib.cli.options.deployment import DeploymentOptions
 from calib.cli.options.device import DeviceOptions, ScaleOptions
 from calib.cli.options.groups import with_groups
 from calib.cli.options.method import MethodOptions
-from calib.cli.output import Format, FormatOption
+from calib.cli.output import Format, FormatOption, ReportOption
 from calib.errors import CalibError, notify
 
 EXAMPLE = "calib run ssd.onnx images/list.txt --preset ssd -o CalibrationTableSSD --stats ssd.npz"
@@ -23,72 +25,70 @@ EXAMPLE = "calib run ssd.onnx images/list.txt --preset ssd -o CalibrationTableSS
 
 @with_groups
 def command(
-    model: Annotated[
-        Path | None, typer.Argument(help="A float ONNX model. Without one, the demo runs.")
-    ] = None,
-    data: Annotated[list[str] | None, typer.Argument(help=DATA_HELP)] = None,
+    model: Annotated[Path | None, Argument(help="A float ONNX model. Without one, the demo runs.")] = None,
+    data: Annotated[list[str] | None, Argument(help=DATA_HELP)] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The table. Default: MODEL.cache, here.")
+        Path | None, Option("--output", "-o", help="The table to write. Default: MODEL.cache in this folder.")
     ] = None,
     stats: Annotated[
-        Path | None, typer.Option(help="Save the statistics too, for other methods and plots.")
+        Path | None,
+        Option(help="Also save the histograms (statistics), for calib table, diff, lint and plot."),
     ] = None,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML report too.")] = None,
+    report: ReportOption = None,
     sensitivity: Annotated[
-        bool, typer.Option("--sensitivity", help="In the report, rank layers by what int8 costs.")
+        bool,
+        Option("--sensitivity", help="In the report, rank the layers by the error that each one causes."),
     ] = False,
     format: FormatOption = Format.text,
     match_tensorrt: Annotated[
-        bool,
-        typer.Option(
-            "--match-tensorrt", help="Bin as TensorRT does, batch by batch.", rich_help_panel="Method"
-        ),
+        bool, Option("--match-tensorrt", help="Build the histograms batch by batch, as TensorRT does.")
     ] = False,
     *,
+    context: Context,
     source: StreamOptions,
     choice: MethodOptions,
     where: DeviceOptions,
     scale: ScaleOptions,
     deployment: DeploymentOptions,
 ) -> None:
-    """Calibrate a model on your data, and write a TensorRT calibration table."""
+    """Calibrate a model on your data, and write a TensorRT calibration cache (a table)."""
     import calib
-    from calib.cli.suggestions import commands_for, inputs_of
+    from calib.cli.invocation import Invocation
     from calib.cli.summary import summarise
     from calib.methods.method import Method
     from calib.model.load import load_model
+    from calib.report.calibration import Calibration
     from calib.runtime.choice import choose_device
     from calib.runtime.workload import Workload
     from calib.table.table import Table
     from calib.trt.parser_lines import completed
 
-    is_plain_demo = model is None and (output, source, choice, format) == (
-        None,
-        StreamOptions(),
-        MethodOptions(),
-        Format.text,
-    )
+    defaults = None, None, StreamOptions(), MethodOptions(), Format.text
+    is_plain_demo = (model, output, source, choice, format) == defaults
     if model is None:
         notify("No model was given, so this is the demo: a small CNN and 500 Fashion-MNIST images.")
         model, data = demo().model, [str(demo().images)]
         if not (source.preset or source.preprocess):
             source = replace(source, preset=demo().preprocess)
+            context.params["preset"] = source.preset  # The suggested commands need it too.
         if output is None:
             output = _demo_table()
             stats, report = stats or output.with_suffix(".npz"), report or output.with_suffix(".html")
     if not data:
         raise CalibError(f"There is no data to calibrate on. Name it after the model, as in: {EXAMPLE}")
 
-    # Everything that can be refused is refused here, before the long part.
+    # Check everything that can be checked before the long pass over the data.
     plain = _plain_method(choice, match_tensorrt)
     method, shard = plain.checked(), scale.share()
     if shard[1] > 1 and stats is None:
-        raise CalibError("Shards are joined by their statistics, so --shard needs --stats FILE.")
+        raise CalibError("Shards are merged through their statistics, so --shard needs --stats FILE.")
     if output is None and shard[1] == 1:
         output = Path(f"{model.stem}.cache")
     stream = source.open(data, shard=shard)
     if sensitivity and (report is None or stream.count is None):
-        raise CalibError("--sensitivity needs --report, and data that can be read twice, so not a pipe.")
+        raise CalibError(
+            "--sensitivity needs --report, and data that can be read twice, which a pipe cannot."
+        )
     others = files_behind(source.preprocess, *(where.plugin or ()))
     checkpoint = _checkpoint_beside(stats or output)
     outputs = output, stats, report, checkpoint, *deployment.outputs(output)
@@ -122,27 +122,27 @@ def command(
         device = choose_device(**where.arguments(), workload=workload)
         measured = measure_on(loaded, sampling, statistics, list(table), device)
         table, method = Table(measured.scales, table.header), Method(measured.method)
+    given = Invocation(context)
+    commands = given.commands(output, stats, given.inputs(deployment.float_model or model, data))
     if stripped:
-        table = stripped.table(table)
-    commands = commands_for(
-        output, stats, choice, inputs_of(deployment.float_model or model, data, source, where)
-    )
-    if stripped:  # A command that is suggested must not fall back to entropy's ranges.
+        # The Q/DQ scales replace most of the ranges, so what auto measured does not describe the result.
+        table, measured = stripped.table(table), measured and replace(measured, scores={})
+        # A suggested command must not go back to entropy's ranges.
         commands = replace(commands, method_flags=("--method", "auto"))
+    run = Calibration(statistics, table, method, commands, measured)
     if report:
         from calib.report.run import write_run_report
 
         costs = calib.sensitivity(loaded, table, stream, **where.arguments()) if sensitivity else None
-        write_run_report(
-            report, statistics, table, method=method, commands=commands, measured=measured, sensitivity=costs
-        )
+        write_run_report(report, run, costs.to_frame().to_dict("records") if costs else ())
     deployment.write(loaded, nvinfer_text)
     if output:
         completed(table, loaded).write(output)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)
-    written = {"table": output, "statistics": stats, "report": report}
-    summarise(statistics, table, method, written, format, commands, measured, stream.source.passed_over)
+    summarise(
+        run, {"table": output, "statistics": stats, "report": report}, format, stream.source.passed_over
+    )
     if is_plain_demo and stats:
         from calib.cli.demo import show_what_entropy_loses
 
@@ -150,12 +150,12 @@ def command(
 
 
 def _plain_method(choice: MethodOptions, match_tensorrt: bool) -> MethodOptions:
-    """Under auto, a plain method's table still decides the lines and the header."""
+    """With --method auto, a minmax table still decides which tensors get scales, and the header."""
     if not choice.is_auto:
         return choice
     given = {"--match-tensorrt": match_tensorrt or None, "--percentile": choice.percentile, "--p": choice.p}
     if flag := next((flag for flag, value in given.items() if value is not None), None):
-        raise CalibError(f"--method auto chooses its own ranges, so it does not go with {flag}. Keep one.")
+        raise CalibError(f"--method auto chooses its own ranges, so it cannot be used with {flag}.")
     return replace(choice, method="minmax")
 
 

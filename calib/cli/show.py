@@ -6,12 +6,12 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from calib._util.text import counted
-from calib.audit.figures import decimal
+from calib.audit.formatting import decimal
 from calib.audit.names import filtered, natural_key
-from calib.audit.summary import Summary, header_in_words, summarise
+from calib.audit.summary import Summary, header_in_words, header_or_none, summarise
 from calib.cli.output import Format, FormatOption, columns, say, say_json
 from calib.table.formats.calib_json import entry
 from calib.table.header import parse_header
@@ -28,17 +28,16 @@ class Sort(str, Enum):
 
 
 def command(
-    path: Annotated[Path, typer.Argument(metavar="TABLE", help="A table in any format.")],
-    sort: Annotated[Sort, typer.Option(help="The order of the rows.")] = Sort.file,
-    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False,
+    path: Annotated[Path, Argument(metavar="TABLE", help="A table in any format.")],
+    sort: Annotated[Sort, Option(help="The order of the rows.")] = Sort.file,
+    reverse: Annotated[bool, Option("--reverse", help="Reverse the order.")] = False,
     patterns: Annotated[
-        list[str] | None,
-        typer.Option("--filter", metavar="PATTERN", help="Only names with this text or glob. Repeats."),
+        list[str] | None, Option("--filter", help="Show names with this text or wildcard. Can be repeated.")
     ] = None,
-    top: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N rows.")] = None,
+    top: Annotated[int | None, Option(min=0, metavar="N", help="Show only the first N rows.")] = None,
     format: FormatOption = Format.text,
 ) -> None:
-    """Print a table in decimal, with its header explained and a summary."""
+    """Print a table's ranges and scales, with a summary and an explanation of its header."""
     table = Table.read(path)
     names = filtered(table, patterns) if patterns else list(table)
     if sort is Sort.name:
@@ -50,12 +49,12 @@ def command(
 
 
 def _print_json(table: Table, names: list[str]) -> None:
-    origin = origin_of(table)
+    header = header_or_none(table)
     say_json(
         {
-            "header": table.header if origin.has_header else None,
-            "description": parse_header(table.header).describe() if origin.has_header else None,
-            "format": origin.format,
+            "header": header,
+            "description": header and parse_header(header).describe(),
+            "format": origin_of(table).format,
             "summary": asdict(summarise(table)),
             "tensors": [entry(name, table[name]) for name in names],
         }
@@ -65,17 +64,15 @@ def _print_json(table: Table, names: list[str]) -> None:
 def _print_text(table: Table, names: list[str]) -> None:
     say(*columns([("Header", header_in_words(table)), *_summary_rows(summarise(table))]))
     if names:
-        rows = [
-            (decimal(range_of(table[name])), decimal(table[name]), to_hex(table[name]), name)
-            for name in names
-        ]
+        scales = ((table[name], name) for name in names)
+        rows = [(decimal(range_of(scale)), decimal(scale), to_hex(scale), name) for scale, name in scales]
         say("", *columns([("range", "scale", "hex", "tensor"), *rows], right=(0, 1)))
     if 0 < len(names) < len(table):
         say("", f"{len(names):,} of {counted(len(table), 'tensor')} shown.")
 
 
 def _summary_rows(summary: Summary) -> list[tuple[str, str]]:
-    builder = f", {summary.builder_made:,} of them named by the builder" if summary.builder_made else ""
+    builder = f", {summary.builder_made:,} of them named by TensorRT" if summary.builder_made else ""
     rows = [
         ("Tensors", f"{summary.tensors:,}{builder}; {counted(summary.distinct_scales, 'distinct scale')}")
     ]
@@ -84,5 +81,5 @@ def _summary_rows(summary: Summary) -> list[tuple[str, str]]:
         rows.append(("Ranges", "{} to {}, median {}".format(*known)))
     if summary.odd_scales:
         odd = ", ".join(f"{count:,} {kind}" for kind, count in summary.odd_scales.items())
-        rows.append(("Odd", f"{odd} (`calib lint` names them)"))
+        rows.append(("Bad scales", f"{odd} (`calib lint` lists them)"))
     return rows

@@ -1,25 +1,31 @@
-"""`calib tune`: the most accurate INT8 model that can be found."""
+"""`calib tune`: searches for the most accurate quantized model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Context, Option
 
-from calib._util.files import PathLike, check_writable
-from calib._util.text import counted
+from calib._util.files import check_writable
 from calib._util.usercode import files_behind
-from calib.cli.conclusion import Conclusion, exit_if_missed, suits_a_table, verdict_lines
-from calib.cli.export import ExcludeLayers, FloatModel, Fp16, Precision
+from calib.cli.invocation import Invocation
+from calib.cli.next_steps import NextSteps, suits_a_table, verdict_json
 from calib.cli.options.data import DataArgument, StreamOptions
 from calib.cli.options.device import DeviceOptions
 from calib.cli.options.groups import with_groups
-from calib.cli.options.scoring import GateOptions, ReportOption, ScoringOptions
-from calib.cli.output import Format, FormatOption, columns, say, say_json
-from calib.errors import CalibError
-from calib.report.scores import kept_in
+from calib.cli.options.qdq import ExcludeLayers, FloatModel, Fp16, Precision
+from calib.cli.options.scoring import GateOptions, ScoringOptions
+from calib.cli.output import Format, FormatOption, ReportOption
+from calib.cli.score_summary import finish, tune_summary
+from calib.errors import CalibError, warn
+from calib.metrics.gates import Figures, Gates
+from calib.metrics.verdict import POOR, verdict_on
 from calib.table.header import DEFAULT_VERSION, make_header
+
+if TYPE_CHECKING:
+    from calib.workflows.side_by_side import Outcome
+    from calib.workflows.tuning import Tuning
 
 EXAMPLE = "calib tune model.onnx images/ --preset imagenet -o model.cache --export model.int8.onnx"
 
@@ -29,100 +35,91 @@ def command(
     model: FloatModel,
     data: DataArgument,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The table, for TensorRT 10 and DLA.")
+        Path | None, Option("--output", "-o", help="Write a calibration cache, for TensorRT 10 and DLA.")
     ] = None,
-    export: Annotated[Path | None, typer.Option(help="The Q/DQ model, which keeps every gain.")] = None,
+    export: Annotated[Path | None, Option(help="Write a Q/DQ model, which is the most accurate.")] = None,
     max_float: Annotated[
         int | None,
-        typer.Option(
-            min=0, help="Leave up to this many layers in float. Default: 0, or what --max-drop needs."
+        Option(
+            min=0, help="Leave up to this many layers in float. Default: 0, or as many as --max-drop needs."
         ),
     ] = None,
     exclude: ExcludeLayers = None,
     fp16: Fp16 = False,
     precision: Precision = "int8",
     trt_version: Annotated[
-        str, typer.Option(help="The TensorRT that the table's header is for.")
+        str, Option(help="The TensorRT version for the table's header.")
     ] = DEFAULT_VERSION,
     format: FormatOption = Format.text,
     report: ReportOption = None,
     *,
-    context: typer.Context,
+    context: Context,
     scoring: ScoringOptions,
     limits: GateOptions,
     source: StreamOptions,
     where: DeviceOptions,
 ) -> None:
-    """Search for the most accurate INT8 model. Exits with 1 if a gate is missed."""
+    """Tune ranges and weights for the most accurate INT8 or FP8 model. Exits with 1 if a limit is missed."""
     from calib.model.load import load_model
+    from calib.workflows.sensitivity import sensitivity
     from calib.workflows.tune import tune
 
     if output is None and export is None:
-        raise CalibError("There is nowhere to put the result. Pass -o TABLE, --export MODEL.onnx, or both.")
+        raise CalibError("No output file was named. Pass -o TABLE, --export MODEL.onnx, or both.")
     make_header(trt_version)
     gates, choices = limits.gates(), scoring.arguments()
     stream = source.open(data)
     loaded = load_model(model, where.plugin or ())
-    read = files_behind(source.preprocess, source.tokenizer, *(where.plugin or ()))
-    files: tuple[PathLike, ...] = model, *loaded.weight_files, *scoring.files, *read
-    check_writable(output, export, report, inputs=chain(files, stream.source.files))
-    result = tune(
-        loaded,
-        stream,
-        max_float=max_float,
-        max_drop=scoring.max_drop,
-        exclude=exclude or (),
-        fp16=fp16,
-        precision=precision,
-        **where.arguments(),
-        **choices,
-    )
+    code = files_behind(source.preprocess, source.tokenizer, *(where.plugin or ()))
+    read = chain([model], loaded.weight_files, code, scoring.files, stream.source.files)
+    check_writable(output, export, report, inputs=read)
+    options = choices | where.arguments() | {"max_float": max_float, "max_drop": scoring.max_drop}
+    result = tune(loaded, stream, exclude=exclude or (), fp16=fp16, precision=precision, **options)
     if export:
         result.model.write(export)
     if output:
         result.table.with_header(trt_version).write(output)
     figures = {"table": output and str(output), "export": export and str(export), **result.to_dict()}
-    figures |= Conclusion(context, loaded, stream, gates).of_tuning(result, choices, where)
-    if format == Format.json:
-        say_json(figures)
-    else:
-        has_table = output is not None or (figures["precision"] == "int8" and suits_a_table(loaded))
-        say(*_summary(figures, has_table), *verdict_lines(figures["verdict"]))
-    exit_if_missed(figures["missed"])
+    written = [(str(path), each) for path, each in ((export, result.model), (output, result.table)) if path]
+    steps = NextSteps(given := Invocation(context), loaded, stream)
+    outcomes = _evaluate(result, written, steps, choices, where)
+    if output and (verdict := verdict_on(outcomes[-1].figures)).grade == POOR:
+        warn(f"{verdict.headline} {verdict.evidence} Only a Q/DQ model can hold most of what tune gains.")
+    figures |= _ending(figures, outcomes[0].figures, gates, steps)
+    if report:
+        from calib.report.evaluation import write_evaluation_report
+
+        layers = []
+        if stream.count and figures["precision"] == "int8":
+            reading = {key: choices[key] for key in ("task", "decode")}
+            ranked = sensitivity(loaded, result.table, stream, **reading, **where.arguments())
+            layers = ranked.to_frame().to_dict("records")
+        again, tuning = given.command("tune", (), given.parameters), figures | {"has_table": bool(output)}
+        write_evaluation_report(report, outcomes, model.name, again, figures, layers, tuning)
+    has_table = output is not None or (figures["precision"] == "int8" and suits_a_table(loaded))
+    finish(figures, tune_summary(figures, has_table), format)
 
 
-def _summary(figures: Mapping[str, Any], has_table: bool) -> Iterator[str]:
-    fitted, held_out = figures["samples_fitted"], figures["samples_held_out"]
-    yield f"Fitted on {counted(fitted, 'sample')} and judged on {held_out:,} others, in simulation."
-    yield ""
-    rows = [
-        [
-            each["step"],
-            f"{each['sqnr_db']:.1f}",
-            "" if each["agreement"] is None else f"{each['agreement']:.1%}",
-            kept_in(each, has_table=has_table),
-        ]
-        for each in figures["steps"]
-    ]
-    yield from columns([["Step", "SQNR dB", "Agreement", "Kept in"], *rows], right=(1, 2))
-    yield ""
-    if added := figures["multiplications_added"]:
-        yield f"Smoothing added {counted(added, 'Mul node')}, where it could not be folded into a layer."
-    floats = figures["float_layers"]
-    yield f"{counted(len(floats), 'layer')} in float, with {figures['float_macs_share']:.1%} of the multiply-adds."
-    for each in floats:
-        aside = " (in the Q/DQ model only)" if has_table and each["needs_qdq"] else ""
-        yield f"  {each['layer']}: {each['reason']}{aside}"
-    if has_table:
-        yield (
-            f"Table{_at(figures['table'])}: {figures['table_sqnr_db']:.1f} dB as a cache for the float model, "
-            "on TensorRT 10 or DLA."
-        )
-    yield (
-        f"Q/DQ model{_at(figures['export'])}: {figures['sqnr_db']:.1f} dB, against "
-        f"{figures['method_sqnr_db']:.1f} dB for {figures['method']}, the best plain method."
-    )
+def _evaluate(
+    tuning: "Tuning", written: list[tuple[str, Any]], steps: NextSteps, choices: Figures, where: DeviceOptions
+) -> Sequence["Outcome"]:
+    """Measures the files that were written, on the samples that tune held out."""
+    from calib.metrics.rules import Rules, labelled
+    from calib.runtime.choice import choose_device
+    from calib.runtime.workload import Workload
+    from calib.workflows.side_by_side import side_by_side
+
+    rules = Rules(**{key: value for key, value in choices.items() if key != "labels"})
+    stream, rules = labelled(steps.model, steps.stream, choices["labels"], rules)
+    workload = Workload(steps.model, stream, 1 + len(written), len(tuning._held_out))
+    device = choose_device(**where.arguments(), workload=workload)
+    return side_by_side(steps.model, written, stream, rules, device, samples=tuning._held_out)
 
 
-def _at(path: str | None) -> str:
-    return f" {path}" if path else " (not written)"
+def _ending(tuning: Figures, measured: Figures, gates: Gates, steps: NextSteps) -> Figures:
+    """The gates that the result missed, and the verdict on it."""
+    missed = gates.missed(measured)
+    if tuning["met"] is False:
+        missed.append(f"The drop is {tuning['drop']:.4g}, above --max-drop {steps.given['max_drop']:g}.")
+    verdict = verdict_on(measured, misses_a_gate=bool(missed))
+    return {"missed": missed, "verdict": verdict_json(verdict, steps.after_tune(verdict, measured))}

@@ -7,7 +7,7 @@ from typer.core import TyperCommand, TyperOption
 
 from calib.errors import CalibError
 
-_HELP = "A TOML file of arguments and flags. Those typed here win."
+_HELP = "Read arguments and flags from this TOML file. The command line overrides it."
 
 
 class CommandWithRecipe(TyperCommand):
@@ -50,7 +50,7 @@ class CommandWithRecipe(TyperCommand):
 def _left_to_the_recipe(
     arguments: list[Any], typed: Mapping[str, Any], given: Mapping[str, Any]
 ) -> list[Any]:
-    """The arguments that those typed pass over. `typed` has them in order from the first."""
+    """The positional arguments that come from the recipe, so that the typed ones fill the remaining places."""
     has_model = "model" in given and any(each.name == "model" for each in arguments)
     skip = int(has_model and not typed.get("model", "").lower().endswith(".onnx"))
     untyped = arguments[skip + sum(each.name in typed for each in arguments) :]

@@ -1,4 +1,4 @@
-"""Plots of tables and statistics. Each draws on `ax`, or on a new figure, and returns its axes."""
+"""Plots of tables and statistics."""
 
 from calib.plot.of_layers import sensitivity
 from calib.plot.of_statistics import heatmap, histogram

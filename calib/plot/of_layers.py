@@ -21,13 +21,24 @@ _SIDES = (
 
 
 class Layers(Protocol):
-    """What `calib.sensitivity` returns. Its frame has the most costly layer first."""
+    """What `calib.sensitivity` returns. Its frame has the most sensitive layer first."""
 
     def to_frame(self) -> "pd.DataFrame": ...
 
 
 def sensitivity(layers: Layers, *, ax: Axes | None = None) -> Axes:
-    """The layers that lose most in INT8, from the result of `calib.sensitivity`."""
+    """Plot the layers that lose the most accuracy in INT8.
+
+    Args:
+        layers: The result of `calib.sensitivity`.
+        ax: The matplotlib axes to draw on. By default, a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        calib.plot.sensitivity(calib.sensitivity("model.onnx", "model.cache", stream))
+    """
     frame = layers.to_frame()
     shown = frame.head(_MOST_LAYERS)
     ax = styled(ax, (9, 1.8 + 0.24 * len(shown)))
@@ -42,6 +53,6 @@ def sensitivity(layers: Layers, *, ax: Axes | None = None) -> Axes:
     ax.set_ylim(max(len(shown), 1) - 0.4, -0.6)
     legend(ax, entries)
     which = f"The {len(shown)} worst of " if len(shown) < len(frame) else ""
-    note = f"{which}{counted(len(frame), 'layer')}, each rounded alone. Further left is worse."
+    note = f"{which}{counted(len(frame), 'layer')}, each quantized alone. Further left is worse."
     caption(ax, "Sensitivity to INT8", "SQNR of the model's outputs (dB)", "", note)
     return ax

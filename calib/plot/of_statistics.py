@@ -13,8 +13,8 @@ from calib._util.files import PathLike
 from calib._util.text import counted
 from calib.audit.bins import binned, nonzero_magnitudes, quantile
 from calib.audit.context import Context
-from calib.audit.damage import damage_of
-from calib.audit.figures import decibels, decimal, percent
+from calib.audit.formatting import decibels, decimal, percent
+from calib.audit.range_effects import range_effect
 from calib.audit.summary import axis_limits
 from calib.errors import CalibError, did_you_mean
 from calib.histogram import Floats, Histogram
@@ -37,7 +37,20 @@ def histogram(
     table: Table | PathLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One tensor's magnitudes, with every method's range and `table`'s, over entropy's KL curve."""
+    """Plot one tensor's histogram with every method's range, above the entropy method's KL divergence curve.
+
+    Args:
+        stats: Statistics, or their path.
+        tensor: The tensor's name.
+        table: A table or its path, whose range is marked too.
+        ax: The matplotlib axes to draw on. By default, a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        calib.plot.histogram("model.npz", "conv1", table="model.cache")
+    """
     statistics = as_statistics(stats)
     if tensor not in statistics.histograms:
         hint = did_you_mean(tensor, statistics.histograms) or " `calib show` lists a table's names."
@@ -59,11 +72,11 @@ def histogram(
         # A band, so that the method whose range it shares still shows.
         lines.append(ax.axvline(range_of(scale), color=style.INK, alpha=0.25, linewidth=7, zorder=1.5))
     entries = [
-        (line, _outcome(name, values, scale))
+        (line, _legend_entry(name, values, scale))
         for line, (name, scale) in zip(lines, scales.items(), strict=True)
     ]
     legend(ax, entries)
-    caption(ax, label(tensor, 56), "", "values", _about(statistics, tensor))
+    caption(ax, label(tensor, 56), "", "values", _subtitle(statistics, tensor))
 
     below = _panel_below(ax)
     _draw_divergence(below, values)
@@ -78,7 +91,19 @@ def histogram(
 def heatmap(
     stats: Statistics | PathLike, *, table: Table | PathLike | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Every tensor's magnitudes at once, one column each in graph order, with `table`'s ranges on top."""
+    """Plot the distributions of all tensors, with a column for each in graph order.
+
+    Args:
+        stats: Statistics, or their path.
+        table: A table or its path, whose ranges are marked.
+        ax: The matplotlib axes to draw on. By default, a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        calib.plot.heatmap("model.npz", table="model.cache")
+    """
     statistics = as_statistics(stats)
     names = list(statistics.histograms)
     columns = [nonzero_magnitudes(each) for each in statistics.histograms.values()]
@@ -86,23 +111,21 @@ def heatmap(
     high = axis_limits(each.peak for each in statistics.histograms.values())[1]
     limits = (max(min(axis_limits(medians)[0] / 8, high / 100), high / 1e7), high)
     edges = np.geomspace(*limits, _HEAT_ROWS + 1)
-    shares = np.array(
-        [
-            np.histogram(np.minimum(at, edges[-1]), edges, weights=counts / max(counts.sum(), 1))[0]
-            for at, counts in columns
-        ]
-    )
+    shares = [
+        np.histogram(np.minimum(at, edges[-1]), edges, weights=counts / max(counts.sum(), 1))[0]
+        for at, counts in columns
+    ]
 
     ax = styled(ax, style.SIZES["heatmap"])
     across = np.arange(0.5, len(names) + 1, dtype=np.float64)
-    _draw_shares(ax, across, edges, shares.T)
+    _draw_shares(ax, across, edges, np.transpose(shares))
     note = f"{counted(len(names), 'tensor')} over {counted(statistics.samples, 'sample')}, zeros left out."
     if table is not None:
         table = as_table(table)
         Context(statistics=statistics).check_covers(table)
         ranges = np.clip([range_of(table.get(name, np.nan)) for name in names], *limits)
         ax.hlines(ranges, across[:-1], across[1:], color=style.RED, linewidth=2)
-        note += " What lies above an orange mark is clipped."
+        note += " Values above an orange mark are clipped."
     log_axis(ax, "y", limits)
     style.tensor_axis(ax, names)
     ax.grid(False)
@@ -122,12 +145,12 @@ def _draw_shares(ax: Axes, across: Floats, edges: Floats, shares: Floats) -> Non
     bar.ax.spines[:].set_visible(False)
 
 
-def _outcome(method: str, values: Histogram, scale: float) -> str:
-    damage = damage_of(method, values, scale)
-    return f"{method}: {decimal(damage.range)}\n{decibels(damage.sqnr_db)}, {percent(damage.clipped)} clipped"
+def _legend_entry(method: str, values: Histogram, scale: float) -> str:
+    effect = range_effect(method, values, range_of(scale))
+    return f"{method}: {decimal(effect.range)}\n{decibels(effect.sqnr_db)}, {percent(effect.clipped)} clipped"
 
 
-def _about(statistics: Statistics, name: str) -> str:
+def _subtitle(statistics: Statistics, name: str) -> str:
     values = statistics.histograms[name]
     tensor = next(tensor for tensor in statistics.tensors if tensor.name == name)
     parts = [label(tensor.op), counted(values.total, "value")]
@@ -151,7 +174,7 @@ def _panel_below(ax: Axes) -> Axes:
 
 
 def _draw_divergence(ax: Axes, values: Histogram) -> None:
-    ax.set_xlabel("|x|, and entropy's candidates for the range", color=style.SOFT)
+    ax.set_xlabel("|x|, and the ranges that the entropy method tries", color=style.SOFT)
     ax.set_ylabel("KL divergence", color=style.SOFT)
     thresholds, curve = entropy_curve(values)
     tried = np.isfinite(curve) & (curve > 1e-12) & (thresholds <= values.peak * 1.002)

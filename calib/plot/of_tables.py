@@ -18,8 +18,9 @@ from calib._util.text import counted
 from calib.audit.changes import Change, distance, in_words
 from calib.audit.context import Context, ModelLike, StatisticsLike
 from calib.audit.diff import diff
-from calib.audit.summary import axis_limits, oddity
+from calib.audit.summary import axis_limits, defect
 from calib.errors import CalibError
+from calib.histogram import Floats
 from calib.plot import style
 from calib.plot.style import caption, label, legend, log_axis, styled
 from calib.table.scale import range_of
@@ -31,7 +32,19 @@ Limits = tuple[float, float]
 
 
 def scales(*tables: Table | PathLike, labels: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
-    """How the ranges of each table's tensors are distributed."""
+    """Plot a histogram of each table's ranges.
+
+    Args:
+        tables: Tables, or their paths.
+        labels: A name for each table. By default, the file names are used.
+        ax: The matplotlib axes to draw on. By default, a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        calib.plot.scales("old.cache", "new.cache")
+    """
     loaded, titles = _load(tables, labels)
     values = [_ranges(table, table) for table in loaded]
     limits = axis_limits(np.concatenate(values))
@@ -50,9 +63,8 @@ def scales(*tables: Table | PathLike, labels: Sequence[str] | None = None, ax: A
     ax.grid(False, axis="x")
     if entries:
         legend(ax, entries)
-    caption(
-        ax, "Distribution of scales", _RANGE, "tensors", _note(loaded, titles, values, limits, "Left out")
-    )
+    note = _note(loaded, titles, limits, "Left out")
+    caption(ax, "Distribution of scales", _RANGE, "tensors", note)
     return ax
 
 
@@ -63,7 +75,21 @@ def ranges(
     stats: "StatisticsLike | None" = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each tensor's range: in graph order given `model` or `stats`, which also adds the largest values."""
+    """Plot the range of each tensor.
+
+    Args:
+        tables: Tables, or their paths.
+        labels: A name for each table. By default, the file names are used.
+        model: The float model, to put the tensors in graph order.
+        stats: Statistics or their path, which give the graph order and each tensor's largest value.
+        ax: The matplotlib axes to draw on. By default, a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        calib.plot.ranges("model.cache", stats="model.npz")
+    """
     loaded, titles = _load(tables, labels)
     context = Context.of(model, stats)
     context.check_covers(*loaded)
@@ -77,23 +103,21 @@ def ranges(
     size = _dot_size(len(names))
     entries: list[tuple[Artist, str]] = []
     for place, (table, each, title) in enumerate(zip(loaded, values, titles, strict=True)):
-        # Earlier tables get larger dots, which show round later ones where the ranges are equal.
+        # Earlier tables get larger dots, which stay visible behind later ones where the ranges are equal.
         area = size * (2.6 - 1.9 * place / (len(loaded) - 1) if len(loaded) > 1 else 1.2)
         across = np.array([places[name] for name in table])
         dots = _dots(ax, across, each, limits, style.SERIES[place % len(style.SERIES)], area)
         entries.append((dots, title if len(loaded) > 1 else "range"))
     if peaks:
         tops = np.clip(list(peaks.values()), *limits)
-        marks = ax.scatter(
-            list(peaks), tops, s=2 * size, marker="_", color=style.SOFT, linewidths=1, zorder=1
-        )
+        marks = ax.scatter(list(peaks), tops, 2 * size, style.SOFT, marker="_", linewidths=1, zorder=1)
         entries.append((marks, "largest |x| seen"))
     log_axis(ax, "y", limits)
     style.tensor_axis(ax, names)
     if len(entries) > 1:
         legend(ax, entries)
     order = "graph order" if context.places else "the table's order"
-    note = _note(loaded, titles, values, limits, "Crosses at the edge")
+    note = _note(loaded, titles, limits, "Drawn as crosses on the edge")
     caption(ax, "Range per tensor", f"tensors in {order}", _RANGE, note)
     return ax
 
@@ -101,7 +125,20 @@ def ranges(
 def compare(
     a: Table | PathLike, b: Table | PathLike, *, labels: Sequence[str] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """B's ranges against A's on log axes, with the largest changes named."""
+    """Plot one table's ranges against another's on log axes, and name the largest changes.
+
+    Args:
+        a: The table on the x axis, or its path.
+        b: The table on the y axis, or its path.
+        labels: A name for each table. By default, the file names are used.
+        ax: The matplotlib axes to draw on. By default, a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        calib.plot.compare("old.cache", "new.cache")
+    """
     (a, b), titles = _load((a, b), labels)
     changed = diff(a, b).changed
     names = [name for name in a if name in b]
@@ -113,7 +150,7 @@ def compare(
     same = np.array([name not in moved for name in names], dtype=bool)
     shown = _inside(across, limits) & _inside(up, limits)
     groups = (
-        ("the same", shown & same, style.FAINT, "o"),
+        ("unchanged", shown & same, style.FAINT, "o"),
         ("larger", shown & ~same & (up > across), style.ORANGE, "o"),
         ("smaller", shown & ~same & (up < across), style.BLUE, "o"),
         ("off the axes", ~shown, style.RED, "X"),
@@ -174,21 +211,19 @@ def _load(tables: Sequence[Table | PathLike], labels: Sequence[str] | None) -> t
         short = [Path(source).name for source in sources]
         labels = short if len(set(short)) == len(short) else sources
     if isinstance(labels, str) or len(labels) != len(loaded):
-        raise CalibError(
-            f"The labels do not match the {counted(len(loaded), 'table')}. Give a list, one each."
-        )
+        raise CalibError(f"There must be a label for each table. Give a list of {len(loaded)}.")
     return loaded, [label(str(text), 36) for text in labels]
 
 
-def _ranges(table: Table, names: Iterable[str]) -> NDArray[np.float64]:
+def _ranges(table: Table, names: Iterable[str]) -> Floats:
     return np.array([range_of(table[name]) for name in names], dtype=np.float64)
 
 
-def _inside(values: NDArray[np.float64], limits: Limits) -> NDArray[np.bool_]:
+def _inside(values: Floats, limits: Limits) -> NDArray[np.bool_]:
     return (limits[0] <= values) & (values <= limits[1])
 
 
-def _pinned(values: NDArray[np.float64], limits: Limits) -> NDArray[np.float64]:
+def _pinned(values: Floats, limits: Limits) -> Floats:
     return np.clip(np.nan_to_num(values), *limits)
 
 
@@ -196,9 +231,7 @@ def _dot_size(count: int) -> float:
     return float(np.clip(2600 / max(count, 1), 9, 34))
 
 
-def _dots(
-    ax: Axes, x: NDArray[np.int_], y: NDArray[np.float64], limits: Limits, colour: str, area: float
-) -> Artist:
+def _dots(ax: Axes, x: NDArray[np.int_], y: Floats, limits: Limits, colour: str, area: float) -> Artist:
     """What a log axis cannot show is a cross on its edge."""
     off = ~_inside(y, limits)
     ax.scatter(
@@ -207,15 +240,11 @@ def _dots(
     return ax.scatter(x[~off], y[~off], area, colour, linewidths=0, zorder=2)
 
 
-def _note(
-    tables: Sequence[Table],
-    titles: Sequence[str],
-    values: Sequence[NDArray[np.float64]],
-    limits: Limits,
-    fate: str,
-) -> str:
+def _note(tables: Sequence[Table], titles: Sequence[str], limits: Limits, fate: str) -> str:
+    """Counts the tensors, and the scales that lie off the axis. `fate` says what is done with those."""
+    values = (_ranges(table, table) for table in tables)
     outside = (range_ for each in values for range_ in each[~_inside(each, limits)])
-    kinds = Counter(oddity(range_ / range_of(1)) or "extreme" for range_ in outside)
+    kinds = Counter(defect(range_ / range_of(1)) or "extreme" for range_ in outside)
     odd = f"{fate}: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}." if kinds else ""
     if len(tables) > 1:
         return odd

@@ -10,7 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from calib._util.text import printable
-from calib.audit.figures import decimal
+from calib.audit.formatting import decimal
 from calib.audit.names import shortened
 
 # Okabe and Ito's colours, which stay apart under every kind of colour blindness.

@@ -1,1 +1,1 @@
-"""Results laid out for people: text, Markdown and self-contained HTML."""
+"""Lays out results as text, JSON, CSV, Markdown and self-contained HTML."""

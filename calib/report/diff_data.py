@@ -5,8 +5,8 @@ from typing import Any
 
 from calib._util.text import printable
 from calib.audit.diff import Diff, change_record, record_columns, records
+from calib.audit.summary import header_or_none
 from calib.table.formats.calib_csv import as_cell, csv_text
-from calib.table.table import Table, origin_of
 
 
 def diff_json(difference: Diff) -> dict[str, Any]:
@@ -27,10 +27,6 @@ def diff_json(difference: Diff) -> dict[str, Any]:
 def diff_csv(difference: Diff) -> str:
     columns = record_columns(difference)
     return csv_text([columns, *([_cell(row.get(key)) for key in columns] for row in records(difference))])
-
-
-def header_or_none(table: Table) -> str | None:
-    return table.header if origin_of(table).has_header else None
 
 
 def _cell(value: str | float | None) -> str:

@@ -1,14 +1,14 @@
-"""A diff as sections of cells, which text, Markdown and HTML each draw in their own way."""
+"""A diff as sections of cells, which the text, Markdown and HTML reports all show."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from calib.audit.better import gain_db
 from calib.audit.changes import Change, in_words
+from calib.audit.comparison import gain_db
 from calib.audit.context import Context
 from calib.audit.diff import Diff, has_effects
-from calib.audit.figures import decibels, decimal, factor, percent
+from calib.audit.formatting import decibels, decimal, factor, percent
 from calib.audit.names import natural_key
 from calib.errors import CalibError
 from calib.table.scale import range_of
@@ -23,7 +23,7 @@ class Order(str, Enum):
 
 @dataclass(frozen=True)
 class Section:
-    """Each row holds `figures` cells of numbers, then tensor names."""
+    """Each row starts with `figures` cells of numbers, and ends with tensor names."""
 
     title: str
     columns: Sequence[str]
@@ -36,7 +36,9 @@ def in_order(difference: Diff, order: Order, context: Context) -> Diff:
     if order is Order.change:
         return difference
     if order is Order.graph and not context.places:
-        raise CalibError("A table does not know its graph's order. Add --model or --stats to --sort graph.")
+        raise CalibError(
+            "A table does not record the graph's order. Add --model or --stats to use --sort graph."
+        )
     key: Callable[[str], tuple[object, ...]] = context.graph_key if order is Order.graph else natural_key
     return replace(
         difference,
@@ -52,8 +54,8 @@ def sections(difference: Diff, top: int | None) -> list[Section]:
     old, new = ({getattr(rename, side) for rename in difference.renames} for side in "ab")
     found = [
         _changed(difference, top, old | new),
-        _lone("A", difference.a, difference.only_a, old, top),
-        _lone("B", difference.b, difference.only_b, new, top),
+        _only_in("A", difference.a, difference.only_a, old, top),
+        _only_in("B", difference.b, difference.only_b, new, top),
         _renamed(difference, top),
     ]
     return [section for section in found if section.total]
@@ -76,22 +78,16 @@ def _effect_cells(change: Change) -> tuple[str, ...]:
 
 def _changed(difference: Diff, top: int | None, renamed: set[str]) -> Section:
     effects = has_effects(difference)
-    doubtful = any(change.name in renamed for change in difference.changed)
-    columns = [
-        "change",
-        "range A",
-        "range B",
-        *["clipped", "SQNR", "gain"] * effects,
-        *["guess"] * doubtful,
-        "tensor",
-    ]
+    has_guesses = any(change.name in renamed for change in difference.changed)
+    columns = ["change", "range A", "range B", *["clipped", "SQNR", "gain"] * effects]
+    columns += [*["guess"] * has_guesses, "tensor"]
     rows = [
         [
             in_words(change),
             decimal(range_of(change.a)),
             decimal(range_of(change.b)),
             *(_effect_cells(change) if effects else ()),
-            *["renumbered" if change.name in renamed else ""] * doubtful,
+            *["renumbered" if change.name in renamed else ""] * has_guesses,
             change.name,
         ]
         for change in difference.changed[:top]
@@ -99,9 +95,9 @@ def _changed(difference: Diff, top: int | None, renamed: set[str]) -> Section:
     return Section("Changed", columns, len(columns) - 1, rows, len(difference.changed))
 
 
-def _lone(side: str, table: Table, lone: Sequence[str], renamed: set[str], top: int | None) -> Section:
-    names = [name for name in lone if name not in renamed]
-    title = f"Only in {side}" if len(names) == len(lone) else f"Only in {side}, renames aside"
+def _only_in(side: str, table: Table, only: Sequence[str], renamed: set[str], top: int | None) -> Section:
+    names = [name for name in only if name not in renamed]
+    title = f"Only in {side}" if len(names) == len(only) else f"Only in {side} (not renamed)"
     rows = [(decimal(range_of(table[name])), name) for name in names[:top]]
     return Section(title, ("range", "tensor"), 1, rows, len(names))
 
@@ -113,4 +109,4 @@ def _renamed(difference: Diff, top: int | None) -> Section:
         evidence = rename.evidence if a == b else f"{rename.evidence}, {factor(b / a)}"
         rows.append((decimal(range_of(a)), evidence, rename.a, rename.b))
     columns = ("range A", "evidence", "name in A", "name in B")
-    return Section("Probably renamed (guesses)", columns, 2, rows, len(difference.renames))
+    return Section("Probably renamed", columns, 2, rows, len(difference.renames))

@@ -10,10 +10,10 @@ from calib.table.table import origin_of
 
 
 def diff_markdown(difference: Diff, top: int | None) -> list[str]:
-    verdict, remedy = difference.parts, difference.parts.remedy
+    verdict = difference.parts
     lines = [f"**{verdict.headline}** {_with_names_as_code(verdict.evidence, difference)}".rstrip(), ""]
-    if remedy.text:
-        lines += [ending_in(remedy.text, remedy.command and _code(remedy.command)), ""]
+    if verdict.remedy:
+        lines += [ending_in(verdict.remedy, verdict.command and _code(verdict.command)), ""]
     lines += ["| | File | Header | Tensors |", "|---|---|---|--:|"]
     for side, table in (("A", difference.a), ("B", difference.b)):
         origin = origin_of(table)

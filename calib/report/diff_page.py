@@ -6,8 +6,8 @@ from typing import Any
 
 from calib._util.files import PathLike
 from calib._util.text import printable
-from calib.audit.better import gain_db, winner
 from calib.audit.changes import Change, distance, in_words
+from calib.audit.comparison import gain_db, winner
 from calib.audit.diff import Diff, has_effects
 from calib.audit.renames import renamed_names
 from calib.audit.summary import axis_limits, header_in_words
@@ -24,7 +24,7 @@ _LEGEND = {
     "up": "larger in B",
     "down": "smaller in B",
     "broken": "zero, negative, infinite or NaN",
-    "same": "same",
+    "same": "unchanged",
 }
 
 
@@ -42,15 +42,10 @@ def write_diff_report(
     renamed, effects = renamed_names(difference.renames), has_effects(difference)
     longest = max((size for size in map(distance, difference.changed) if size < math.inf), default=0.0)
     rows = {change.name: _row(change, longest, effects) for change in difference.changed}
+    steps = {name: row["step"] for name, row in rows.items()}
     styles = {name: rows[name]["style"] if name in rows else "same" for name in common}
     points = [
-        (
-            printable(name),
-            for_chart(range_of(a[name])),
-            for_chart(range_of(b[name])),
-            rows[name]["step"] if name in rows else 0,
-            style,
-        )
+        (printable(name), *(for_chart(range_of(t[name])) for t in (a, b)), steps.get(name, 0), style)
         for name, style in styles.items()
     ]
     write_page(

@@ -15,37 +15,34 @@ from calib.workflows.side_by_side import Outcome
 def write_evaluation_report(
     path: PathLike,
     outcomes: Sequence[Outcome],
-    *,
     model: str,
     command: str,
-    verdict: Figures,
-    missed: Sequence[str],
+    ending: Figures,
     sensitivity: Sequence[Figures] = (),
     tuning: Figures | None = None,
 ) -> None:
-    """`sensitivity` has a row for each layer, and `tuning` is `Tuning.to_dict()` with `has_table`."""
+    """`ending` holds `verdict` and `missed`, and `tuning` is `Tuning.to_dict()` with `has_table`."""
     results = [each.figures for each in outcomes]
     write_page(
         path,
         "evaluation.html",
         model=model,
         command=command,
-        verdict=verdict,
-        missed=missed,
+        verdict=ending["verdict"],
+        missed=ending["missed"],
         results=results,
         caption=caption(results),
         rows=list(figure_rows(results)),
-        classes=_across(results, "per_class", "class", costliest_classes(results[0])),
-        sizes=_across(results, "per_size", "size", results[0].get("per_size", ())),
+        classes=_scores_by(results, "per_class", "class", costliest_classes(results[0])),
+        sizes=_scores_by(results, "per_size", "size", results[0].get("per_size", ())),
         galleries=[(each.figures["name"], _gallery(each)) for each in outcomes],
         float_layers=tuning["float_layers"] if tuning else _float_layers(outcomes),
         sensitivity=sensitivity,
         steps=_steps(tuning["steps"], tuning["has_table"]) if tuning else [],
-        data={},
     )
 
 
-def _across(
+def _scores_by(
     results: Sequence[Figures], key: str, by: str, entries: Sequence[Figures]
 ) -> list[dict[str, Any]]:
     """Each class or size, with what every model scores on it."""
@@ -60,24 +57,20 @@ def _gallery(outcome: Outcome) -> list[dict[str, Any]]:
     entries = []
     for change in outcome.changes:
         image = thumbnail(change.sample.load())
-        boxes = [_drawn(each, image, outcome.class_names) for each in change.boxes or () if image]
+        boxes = [_rectangles(each, image, outcome.class_names) for each in change.boxes or () if image]
         entries.append({"name": change.sample.name, "text": change.text, "image": image, "boxes": boxes})
     return entries
 
 
-def _drawn(boxes: Boxes, image: Thumbnail, names: Mapping[int, str]) -> list[dict[str, Any]]:
+def _rectangles(boxes: Boxes, image: Thumbnail, names: Mapping[int, str]) -> list[dict[str, Any]]:
     corners = (boxes.corners * (image.width, image.height, image.width, image.height)).round().astype(int)
+    labels = (
+        f"{names.get(n, f'class {n}')} {score:.2f}"
+        for n, score in zip(boxes.classes, boxes.scores, strict=True)
+    )
     return [
-        {
-            "x": left,
-            "y": top,
-            "width": max(1, right - left),
-            "height": max(1, bottom - top),
-            "label": f"{names.get(number, f'class {number}')} {score:.2f}",
-        }
-        for (left, top, right, bottom), number, score in zip(
-            corners, boxes.classes, boxes.scores, strict=True
-        )
+        {"x": left, "y": top, "width": max(1, right - left), "height": max(1, bottom - top), "label": label}
+        for (left, top, right, bottom), label in zip(corners, labels, strict=True)
     ]
 
 
@@ -90,7 +83,7 @@ def _float_layers(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
 
 
 def _steps(steps: Sequence[Figures], has_table: bool) -> list[dict[str, Any]]:
-    """Each step's gain is over the last that was kept before it, or over the first that is kept."""
+    """A step's gain is measured from the last step that was kept, or else from the first one that is kept."""
     before = next((each["sqnr_db"] for each in steps if each["kept"]), steps[0]["sqnr_db"])
     rows = []
     for each in steps:

@@ -9,8 +9,7 @@ import jinja2
 from calib import __version__
 from calib._util.files import PathLike, write_bytes
 from calib._util.text import counted, printable
-from calib.audit import figures
-from calib.audit.names import shortened
+from calib.audit.formatting import decibels, decimal, percent
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:
@@ -23,14 +22,8 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters.update(
-        counted=counted,
-        shortened=shortened,
-        decibels=figures.decibels,
-        decimal=figures.decimal,
-        percent=figures.percent,
-    )
-    html = environment.get_template(template).render(version=__version__, **values)
+    environment.filters.update(counted=counted, decibels=decibels, decimal=decimal, percent=percent)
+    html = environment.get_template(template).render({"version": __version__, "data": {}} | values)
     write_bytes(path, html.encode(errors="backslashreplace"))
 
 

@@ -1,4 +1,4 @@
-"""An evaluation's figures as rows of text, for the terminal and the page alike."""
+"""An evaluation's figures as rows of text, for both the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,26 +18,24 @@ _AGREEMENTS = {"classify": "Top-1 agreement", "embed": "Neighbours kept"}
 
 def caption(results: Sequence[Figures]) -> str:
     engines = sum(each["as"] == "engine" for each in results)
-    how = "INT8 is simulated, not run on an engine"
+    how = "Quantization is simulated, not run on an engine."
     if engines:
-        how = "measured on an engine" if engines == len(results) else "all but the engine are simulated"
+        how = "It ran on an engine." if engines == len(results) else "All but the engine are simulated."
     layout = f", with outputs read as {results[0]['layout']}" if "layout" in results[0] else ""
-    return f"{counted(results[0]['samples'], 'sample')}{layout}; {how}."
+    return f"Evaluated on {counted(results[0]['samples'], 'sample')}{layout}. {how}"
 
 
 def figure_rows(results: Sequence[Figures]) -> Iterator[list[str]]:
-    """A title, FP32's figure if it has one, and each model's."""
+    """Each row has a title, the float model's figure if there is one, and each quantized model's."""
     first = results[0]
 
     def row(title: str, key: str, exact: str = "") -> Iterator[list[str]]:
         if any(key in each for each in results):
-            yield [title, exact, *(cell(each, key) for each in results)]
+            yield [title, exact, *(_cell(each, key) for each in results)]
 
     has_engine = any(each["as"] == "engine" for each in results)
     yield ["Run as" if has_engine else "Simulated as", "", *(each["as"] for each in results)]
-    used = [
-        name for name in ("int8", "fp8", "fp16", "fp32") if any(each[f"layers_{name}"] for each in results)
-    ]
+    used = [name for name in ("int8", "fp8", "fp16", "fp32") if any(r[f"layers_{name}"] for r in results)]
     # A model that quantizes nothing must say so.
     for name in dict.fromkeys(["int8", *used]) if used and "fp8" not in used else used:
         yield from row(f"Layers in {name.upper()}", f"layers_{name}")
@@ -50,15 +48,15 @@ def figure_rows(results: Sequence[Figures]) -> Iterator[list[str]]:
         yield from row(_AGREEMENTS.get(first["task"], "FP32 detections kept"), "agreement")
     for key, title in _PAIRED.items():
         if f"{key}_fp32" in first:
-            yield from row(title, f"{key}_int8", cell(first, f"{key}_fp32"))
+            yield from row(title, f"{key}_int8", _cell(first, f"{key}_fp32"))
     if "drop_interval" in first:
         yield from row("mAP drop" if "layout" in first else "Top-1 drop", "drop")
 
 
-def cell(figures: Figures, key: str) -> str:
+def _cell(figures: Figures, key: str) -> str:
     value, interval = figures.get(key), figures.get(f"{key}_interval")
     if value is None:
-        return "none to keep" if key.endswith("agreement") else ""
+        return "FP32 finds none" if key.endswith("agreement") else ""
     if key.startswith("layers"):
         return f"{value} of {figures['layers_int8'] + figures['layers_fp8'] + figures['layers_float']}"
     if key == "sqnr_db":
@@ -73,7 +71,7 @@ def cell(figures: Figures, key: str) -> str:
 
 
 def kept_in(step: Figures, *, has_table: bool) -> str:
-    """Where a step of `tune` ended up."""
+    """Which of the files that `tune` writes contain this step."""
     if not step["kept"]:
         return ""
     if not has_table:
@@ -86,7 +84,5 @@ def class_name(entry: Figures) -> str:
 
 
 def costliest_classes(figures: Figures) -> list[Figures]:
-    """By what each loses times its samples or objects, so that a class seen once does not lead by chance."""
-    return sorted(
-        figures.get("per_class", ()), key=lambda each: (each["int8"] - each["fp32"]) * each["count"]
-    )
+    """Sorted by each class's loss times its count, so that a class seen once does not come first by chance."""
+    return sorted(figures.get("per_class", ()), key=lambda c: (c["int8"] - c["fp32"]) * c["count"])

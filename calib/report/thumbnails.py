@@ -1,4 +1,4 @@
-"""A sample as a small image that can sit inside a page."""
+"""A sample as a small image to embed in a page."""
 
 import base64
 import io
@@ -15,13 +15,13 @@ _SHORTEST_SIDE = 8
 
 @dataclass(frozen=True)
 class Thumbnail:
-    address: str
+    url: str
     width: int
     height: int
 
 
 def thumbnail(content: Content) -> Thumbnail | None:
-    """None for arrays that are no image."""
+    """None for arrays that are not images."""
     pixels = _pixels_of(max(content.values(), key=np.size)) if isinstance(content, dict) else content
     if pixels is None:
         return None
@@ -29,8 +29,8 @@ def thumbnail(content: Content) -> Thumbnail | None:
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     image.save(file := io.BytesIO(), "JPEG", quality=80)
     scale = _LONGEST_SIDE / max(image.size)
-    address = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return Thumbnail(address, round(image.width * scale), round(image.height * scale))
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return Thumbnail(url, round(image.width * scale), round(image.height * scale))
 
 
 def _pixels_of(array: np.ndarray) -> np.ndarray | None:

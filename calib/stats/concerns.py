@@ -1,4 +1,4 @@
-"""What the statistics alone say against quantizing a tensor, whatever the method."""
+"""Problems that the statistics reveal by themselves, whichever method chooses the ranges."""
 
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -16,10 +16,7 @@ _MASK_BELOW = -9000
 
 @dataclass(frozen=True)
 class Concern:
-    """`rule` is few-samples, all-zero, mask, non-finite or mixed-ranges. `message` names the tensor.
-
-    The remedy is to leave the tensors `in_float` without lines.
-    """
+    """A problem with one tensor, or with the data if `tensor` is None. Leaving `in_float` unquantized fixes it."""
 
     rule: str
     tensor: str | None
@@ -29,55 +26,42 @@ class Concern:
 
 
 def concerns(statistics: Statistics, quantized: Container[str] | None = None) -> list[Concern]:
-    """In graph order. Given a table as `quantized`, tensors without a line in it are no concern."""
+    """The concerns in graph order. Given a table as `quantized`, only the tensors in it are checked."""
     found = []
     if statistics.samples < FEW_SAMPLES:
-        message = f"{counted(statistics.samples, 'sample')} {'is' if statistics.samples == 1 else 'are'} few."
-        found.append(
-            Concern("few-samples", None, message, "Calibrate on some hundreds, like those in deployment.")
-        )
+        message = f"Only {counted(statistics.samples, 'sample')} went into the ranges, which may be too few."
+        remedy = "Calibrate on a few hundred samples like those that the model gets in deployment."
+        found.append(Concern("few-samples", None, message, remedy))
     for tensor in statistics.tensors:
         if quantized is None or tensor.name in quantized:
-            found += _of_values(tensor.name, statistics.histograms[tensor.name])
+            found += _check_values(tensor.name, statistics.histograms[tensor.name])
             if tensor.op == "Concat":
-                found += _of_concat(tensor, statistics)
+                found += _check_concat(tensor, statistics)
     return found
 
 
 def is_transformer(statistics: Statistics) -> bool:
-    """Whether it has attention, and more linear layers than convolutions: a CNN with one such block is none."""
+    """Whether it has attention and more linear layers than convolutions, unlike a CNN with one attention block."""
     ops = Counter(tensor.op for tensor in statistics.tensors)
     products = sum(tensor.op == "MatMul" and len(tensor.inputs) == 2 for tensor in statistics.tensors)
     has_attention = any(op.endswith("Attention") for op in ops) or (ops["Softmax"] > 0 and products >= 2)
     return has_attention and ops["MatMul"] - products + ops["Gemm"] > ops["Conv"]
 
 
-def _of_values(name: str, histogram: Histogram) -> Iterator[Concern]:
+def _check_values(name: str, histogram: Histogram) -> Iterator[Concern]:
     if histogram.nans or histogram.positive_infinities:
         message = f"'{name}' holds {counted(histogram.non_finite, 'NaN or infinite value')}, which its range ignores."
-        yield Concern(
-            "non-finite", name, message, "Check the preprocessing, or keep such tensors in float.", (name,)
-        )
+        remedy = "Check the preprocessing, or keep such tensors in float."
+        yield Concern("non-finite", name, message, remedy, (name,))
     elif _is_mask(histogram):
         lowest = "-inf" if histogram.negative_infinities else f"{histogram.minimum:.3g}"
-        yield Concern(
-            "mask",
-            name,
-            f"'{name}' holds {lowest}, like an attention mask, which int8 cannot hold.",
-            "Keep such tensors in float.",
-            (name,),
-        )
+        message = f"'{name}' holds {lowest}, like an attention mask, which INT8 cannot represent."
+        yield Concern("mask", name, message, "Keep such tensors in float.", (name,))
     elif not histogram.peak:
-        message = (
-            f"'{name}' is {'zero' if histogram.total else 'empty'} on every sample, so its range is a guess."
-        )
-        yield Concern(
-            "all-zero",
-            name,
-            message,
-            "Add samples that exercise them, or keep such tensors in float.",
-            (name,),
-        )
+        state = "zero" if histogram.total else "empty"
+        message = f"'{name}' is {state} on every sample, so its range is a guess."
+        remedy = "Add samples that activate such tensors, or keep them in float."
+        yield Concern("all-zero", name, message, remedy, (name,))
 
 
 def _is_mask(histogram: Histogram) -> bool:
@@ -89,7 +73,7 @@ def _is_mask(histogram: Histogram) -> bool:
     return histogram.clipped_share(histogram.peak / 20) == histogram.clipped_share(histogram.peak / 2)
 
 
-def _of_concat(concat: Tensor, statistics: Statistics) -> Iterator[Concern]:
+def _check_concat(concat: Tensor, statistics: Statistics) -> Iterator[Concern]:
     peaks = {name: peak for name in concat.inputs if (peak := statistics.histograms[name].peak)}
     if not peaks:
         return
@@ -103,12 +87,10 @@ def _of_concat(concat: Tensor, statistics: Statistics) -> Iterator[Concern]:
             head[tensor.name] = tensor
     is_head = any(tensor.is_output for tensor in head.values())
     if levels <= 0.5 or is_head:
-        fate = "to zero" if levels <= 0.5 else "to one of three steps at most"
-        yield Concern(
-            "mixed-ranges",
-            concat.name,
-            f"'{concat.name}' joins '{large}' (up to {peaks[large]:.4g}) and '{small}' (up to {peaks[small]:.4g}) "
-            f"under one scale, which would round every {'score' if is_head else 'value'} in '{small}' {fate}.",
-            f"Keep {'the head' if is_head else 'them'} in float.",
-            (*concat.inputs, *head),
+        result = "to zero" if levels <= 0.5 else "to one of at most three levels"
+        message = (
+            f"'{concat.name}' concatenates '{large}' (up to {peaks[large]:.4g}) and '{small}' (up to "
+            f"{peaks[small]:.4g}). One scale would round every {'score' if is_head else 'value'} in '{small}' {result}."
         )
+        remedy = f"Keep {'the head' if is_head else 'these tensors'} in float."
+        yield Concern("mixed-ranges", concat.name, message, remedy, (*concat.inputs, *head))

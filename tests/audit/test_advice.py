@@ -54,10 +54,29 @@ def test_histograms_do_not_overrule_measured_ranges():
     assert graded(statistics_of({"x": VALUES}), measured=True, x=0.5) == []
 
 
-def test_values_that_no_range_suits_are_a_doubt():
+def with_outliers():
+    """`x` has one large channel among ten small ones."""
     values = {"x": np.append(VALUES / 500, VALUES[:5000]), "y": VALUES}
-    stats = statistics_of(values, y=Tensor("y", "Conv", ("x",)))
-    assert graded(stats, x=4, y=4) == [("small-values", "note", ["x"])]
+    return statistics_of(values, y=Tensor("y", "Conv", ("x",)))
+
+
+@pytest.mark.parametrize("measured", [False, True])
+def test_a_tensor_that_no_range_fits_is_a_warning_against_shipping_unmeasured(measured):
+    table = Table({}).with_ranges({"x": 4, "y": 4})
+    (advice,) = advise(with_outliers(), table, Commands(), measured=measured)
+    assert (advice.rule, advice.grade, list(advice.tensors)) == ("small-values", "moderate", ["x"])
+    assert advice.remedy.startswith("Do not ship this table without checking")
+
+
+@pytest.mark.parametrize(("range_", "grade"), [(0.1, "moderate"), (0.001, "severe")])
+def test_clipping_outliers_may_be_the_lesser_harm_but_clipping_most_values_is_not(range_, grade):
+    assert graded(with_outliers(), x=range_, y=4)[0] == ("heavy-clipping", grade, ["x"])
+
+
+def test_least_squared_error_is_not_suggested_where_it_would_erase_the_small_values():
+    table = Table({}).with_ranges({"x": 0.1, "y": 4})
+    found = advise(with_outliers(), table, Commands("t", stats="s.npz"))
+    assert [(each.command, "--method auto" in each.remedy) for each in found] == [(None, True)] * 2
 
 
 @pytest.mark.parametrize(("convolutions", "expected"), [(1, True), (5, False)])
@@ -74,14 +93,17 @@ def test_a_cnn_with_one_attention_block_is_no_transformer(convolutions, expected
 
 
 @pytest.mark.parametrize(
-    ("model", "preprocess"),
-    [("ultraface_RFB-320", calib.Preprocess(divide=1, mean=127, std=128)), ("yolov8n_320", "yolo")],
+    ("model", "preprocess", "either"),
+    [
+        ("ultraface_RFB-320", calib.Preprocess(divide=1, mean=127, std=128), {"small-values"}),
+        ("yolov8n_320", "yolo", set()),
+    ],
 )
-def test_a_detectors_mse_table_draws_no_warning_and_its_entropy_table_one(data, model, preprocess):
+def test_only_a_detectors_entropy_table_is_said_to_clip(data, model, preprocess, either):
     stream = calib.BatchStream(data / "coco128/images", preprocess=preprocess, samples=48)
     stats = calib.collect(data / f"models/{model}.onnx", stream, threads=1)
 
     def warned(method):
         return {each.rule for each in calib.lint(stats.table(method), stats=stats) if each.severity != "info"}
 
-    assert (warned("mse"), warned("entropy")) == (set(), {"heavy-clipping"})
+    assert (warned("mse"), warned("entropy")) == (either, {"heavy-clipping", *either})

@@ -64,13 +64,17 @@ def test_the_retinanet_pair_was_only_renumbered(data):
     [
         ({}, "same", "The tables are the same."),
         ({name: 2 * scale for name, scale in BASE.items()}, "one-factor", "are 2 times A's"),
-        ({name: 127 * scale for name, scale in BASE.items()}, "one-factor", "ranges where scales belong"),
+        ({name: 127 * scale for name, scale in BASE.items()}, "one-factor", "ranges instead of scales"),
         ({name: 255 * scale for name, scale in BASE.items()}, "preprocessing", "by the same factor"),
-        ({"images": 2.64 / 127}, "preprocessing", "input scale moved ×2.64"),
-        ({"layer3": 255 * BASE["layer3"]}, "few-moved", "One tensor moved. 1 of 31 scales changed, 'layer3'"),
+        ({"images": 2.64 / 127}, "preprocessing", "input scale changed by ×2.64"),
+        (
+            {"layer3": 255 * BASE["layer3"]},
+            "few-moved",
+            "1 of 31 scales changed. The largest change is in 'layer3'",
+        ),
         ({"layer3": 0, "layer4": 1}, "few-moved", "There is 1 broken scale in B. 'layer3' is zero. A few"),
-        ({f"layer{i}": 1 for i in range(20)}, "many-moved", "Most tensors moved."),
-        ({"extra": 1}, "names-only", "A alone has 0 names and B alone 1."),
+        ({f"layer{i}": 1 for i in range(20)}, "many-moved", "Most scales changed."),
+        ({"extra": 1}, "names-only", "A has 0 names that B lacks, and B has 1 that A lacks."),
     ],
 )
 def test_verdicts(changes, kind, words):
@@ -189,7 +193,7 @@ def test_scales_that_moved_under_new_names_are_not_called_unchanged():
     a, b = (Table(BASE | {f"(Unnamed ITensor* {number})": number}) for number in (3, 9))
     verdict = calib.diff(a, b).verdict
     assert "No scale changed" not in verdict
-    assert "If the renames are right, 1 more scale changed, the largest step being ×3." in verdict
+    assert "If the renames are right, 1 more scale changed, by up to ×3." in verdict
     assert calib.diff(a, b, tolerance=2).verdict.startswith("No scale changed")
 
 

@@ -48,8 +48,8 @@ def test_statistics_tell_which_table_is_better(cli, tmp_path):
     assert headline.startswith("B is better, by ")
     gain = 10 * np.log10(sum(map(noise_at, (4, 4, 1))) / sum(map(noise_at, (5, 5, 4))))
     assert float(headline.split()[4]) == pytest.approx(gain, abs=0.15)
-    assert evidence.startswith("It is better on 1 tensor, most on 'z' (")
-    assert "dB), and A on 2." in evidence
+    assert evidence.startswith("It is better on 1 tensor, most of all on 'z' (")
+    assert "dB), and A is better on 2." in evidence
     assert remedy.startswith("Keep B")
     assert float(rest[-3].split()[-3]) == pytest.approx(10 * np.log10(noise_at(1) / noise_at(4)), abs=0.15)
     assert calib.diff(tmp_path / "a", tmp_path / "b").better is None

@@ -41,7 +41,7 @@ def test_exit_codes_are_those_of_diff(cli):
 
 def test_text_leads_with_the_verdict_and_says_what_it_cut(cli):
     lines = cli("diff", "a", "b", "--top", "3").out.splitlines()
-    assert lines[0] == "Most tensors moved."
+    assert lines[0] == "Most scales changed."
     assert [line.split() for line in lines[11:13]] == [
         ["×6", "127", "762", "[red]"],
         ["...", "and", "4", "more", "(--top", "0", "lists", "all)"],
@@ -104,4 +104,4 @@ def test_the_documented_git_driver_works():
     environment["PYTHONPATH"] = str(Path(__file__).parents[2])
     out = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True, check=True).stdout
     assert b"Only in B: 9" in out
-    assert b"Most tensors moved." in out
+    assert b"Most scales changed." in out

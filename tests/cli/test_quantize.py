@@ -77,7 +77,7 @@ def test_eval_as_text_with_a_metric(cli, tables, tmp_path):
         f"{tmp_path}/own.py:seven",
     ).out
     assert ["Metric", "7", "7"] in [line.split() for line in out.splitlines()]
-    for words in ("simulated", "Top-1 agreement", "Top-5", "Minkowski", "most costly of 10 layers"):
+    for words in ("simulated", "Top-1 agreement", "Top-5", "Minkowski", "most sensitive of 10 layers"):
         assert words in out
 
 
@@ -144,7 +144,7 @@ def test_tune_writes_both_and_says_which_keeps_what(cli, tmp_path):
     )
     assert outcome.code == 0
     for words in (
-        "judged on 40 others",
+        "evaluated on 40 others",
         "2 layers in float",
         "of the multiply-adds",
         "the Q/DQ model only",

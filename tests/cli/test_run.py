@@ -24,7 +24,7 @@ def here(tmp_path, monkeypatch):
 def test_the_demo_writes_under_the_current_folder_and_says_so(cli, here):
     result = cli("run")
     assert result.code == 0
-    assert "clips 'stem/relu', 'pool/maxpool' hard" in result.err
+    assert "too narrow for 'stem/relu', 'pool/maxpool'" in result.err
     assert sorted(path.name for path in (here / "calib-demo").iterdir()) == [
         "fashion.cache",
         "fashion.html",
@@ -50,7 +50,7 @@ def test_a_run_replaces_the_table_and_leaves_nothing_else(cli, here):
     ).items()
     assert (here / "t").read_text().startswith("TRT-8601-MinMaxCalibration\nimage: 3c010204\n")
     assert [path.name for path in here.iterdir()] == ["t"]
-    assert "20 samples are few" in result.err
+    assert "Only 20 samples" in result.err
 
 
 def test_another_method_comes_from_the_statistics_with_no_inference(cli, here, monkeypatch):

@@ -21,7 +21,10 @@ def names(outcome):
 def test_text_explains_the_header_and_keeps_names_as_text(cli, table):
     lines = cli("show", table).out.splitlines()
     assert "TensorRT 8.6.1, the min/max calibrator" in lines[0]
-    assert lines[2:4] == ["Ranges   63.5 to 127, median 127", "Odd      1 infinite (`calib lint` names them)"]
+    assert lines[2:4] == [
+        "Ranges      63.5 to 127, median 127",
+        "Bad scales  1 infinite (`calib lint` lists them)",
+    ]
     assert lines[-2] == r" 63.5    0.5  3f000000  l2 [red]\x1b[2J"
 
 

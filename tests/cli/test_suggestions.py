@@ -11,10 +11,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import calib
 from calib import Table
+from tests.graphs import residual_net
 from tests.support import gaussian, save_model
 
 DEMO = calib.demo()
@@ -52,7 +54,8 @@ def paste(cli):
         assert result.code == code, result.err
         assert all(path.read_bytes() == content for path, content in before.items())
         assert command not in suggested(result)
-        return result, Table.read(words[words.index("-o") + 1]) if "-o" in words else None
+        output = words[words.index("-o") + 1] if "-o" in words else ".png"
+        return result, None if output.endswith(".png") else Table.read(output)
 
     return run
 
@@ -102,8 +105,87 @@ def test_few_samples_lead_to_all_of_them(cli, paste):
     result = cli(
         "run", "my model.onnx", "it's.pgm", "--preset", "unit", "--samples", 9, "--percentile", 99.999
     )
-    (command,) = re.findall(r"9 samples are few.*: (calib .*)", result.err)
+    (command,) = re.findall(r"Only 9 samples.*: (calib .*)", result.err)
     assert re.search(r"on 500 samples.*percentile 99.999", paste(command)[0].out, re.DOTALL)
+
+
+def test_few_samples_that_are_all_of_the_data_lead_to_eval(cli, paste):
+    np.save("few.npy", gaussian(9, 3, 8, 8))
+    _, command = suggested(cli("run", residual_net("m.onnx"), "few.npy", "--method", "minmax"))
+    assert command == "calib eval m.onnx m.cache few.npy"
+    assert "Evaluated on 9 samples" in paste(command)[0].out
+
+
+def test_outliers_lead_to_auto_and_then_to_a_model_that_keeps_the_small_channels(cli, paste):
+    sizes = np.float32([500, 1, 1, 1, 1, 1, 1, 1])
+    np.save("x.npy", np.tanh(gaussian(100, 8)) * sizes)
+    save_model("m.onnx", "m (float[N,8] x) => (y) { y = MatMul (x, w) }", w=gaussian(8, 16) / sizes[:, None])
+    (auto,) = suggested(cli("run", "m.onnx", "x.npy", "--method", "mse", "--threads", 1))
+    (tune,) = suggested(paste(auto)[0])
+    paste(tune)
+    table, tuned = calib.evaluate("m.onnx", ["m.cache", "m.auto.tuned.onnx"], "x.npy").to_frame().sqnr_db
+    assert tuned > table + 20
+
+
+def test_the_demo_suggests_commands_with_its_own_preset(cli, paste):
+    few, *_ = re.findall(r"Only 9 samples.*: (calib .*)", cli("run", "--samples", 9, "-o", "t").err)
+    assert "on 500 samples" in paste(few)[0].out
+
+
+def test_an_input_that_is_off_by_255_leads_to_a_plot_or_to_a_new_table(cli, paste):
+    cli(*RUN, "--trt-version", "8.6.1", "-o", "unit", "--stats", "s.npz")
+    Table({name: 255 * scale for name, scale in Table.read("unit").items()}).write("raw")
+    paste(*suggested(cli("diff", "raw", "unit")))
+    assert Path("unit.compare.png").read_bytes().startswith(b"\x89PNG")
+    (command,) = suggested(cli("diff", "raw", "unit", "--stats", "s.npz"))
+    assert paste(command)[1] == Table.read("unit")
+
+
+@pytest.fixture
+def exported(cli):
+    """A table `t` with its statistics `s.npz` and its export `q.onnx`, of a small model."""
+    np.save("x.npy", gaussian(100, 3, 8, 8))
+    cli("run", residual_net("m.onnx"), "x.npy", "--method", "mse", "-o", "t", "--stats", "s.npz")
+    cli("export", "m.onnx", "t", "-o", "q.onnx")
+
+
+@pytest.mark.parametrize("source", [("--model", "m.onnx"), ("--stats", "s.npz")])
+def test_a_table_for_tensorrt_11_leads_to_its_export(cli, paste, exported, source):
+    paste(*suggested(cli("lint", "t", "--trt-version", "11.0", *source)))
+    assert cli("lint", "t.int8.onnx", "--trt-version", "11.0").code == 0
+
+
+def test_a_qdq_model_for_dla_leads_to_a_float_model_and_a_table(cli, paste, exported):
+    target = "--dla", "--trt-version", "10.3"
+    paste(*suggested(cli("lint", "q.onnx", *target, "--stats", "s.npz")))
+    assert cli("lint", "q.float.cache", "--model", "q.float.onnx", *target).code == 0
+
+
+def test_a_qdq_model_that_tensorrt_rejects_leads_to_one_that_it_accepts(cli, paste, exported):
+    model = onnx.load("q.onnx")
+    name = next(node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear")
+    zero = next(each for each in model.graph.initializer if each.name == name)
+    zero.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(zero) + np.int8(3), name))
+    onnx.save(model, "q.onnx")
+    rejected = cli("lint", "q.onnx", "--stats", "s.npz")
+    paste(*suggested(rejected))
+    assert (rejected.code, cli("lint", "q.tuned.onnx").code) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flag"), [(("t", "--trt-version", "11.0"), "--model"), (("q.onnx", "--dla"), "--stats")]
+)
+def test_a_command_whose_files_are_unknown_is_not_printed_with_placeholders(cli, exported, arguments, flag):
+    result = cli("lint", *arguments)
+    assert (suggested(result), f"If you give lint {flag}" in result.out) == ([], True)
+
+
+def test_auto_gives_no_figures_for_a_table_whose_ranges_qdq_scales_replaced(cli, paste, exported):
+    run = "run", "q.onnx", "x.npy", "--float-model", "f.onnx", "--method", "auto", "-o", "f", "--threads", 1
+    result = cli(*run, "--report", "r.html")
+    assert "output SQNR" not in result.out + Path("r.html").read_text(encoding="utf-8")
+    assert paste(*suggested(result))[0].out.startswith("Evaluated on 100 samples")
+    assert json.loads(cli(*run, "--format", "json").out)["measured"]["results"] == {}
 
 
 def test_tensors_that_int8_cannot_hold_are_left_in_float(cli, paste):
@@ -161,10 +243,10 @@ def test_a_transformer_gets_one_warning_which_leads_to_tune(cli, paste):
     result = cli("run", "m.onnx", "d.npz", "--threads", 1)
     assert result.err.count("warning:") == 1
     (command,) = suggested(result)
-    assert command == "calib tune m.onnx d.npz --threads 1 -o m.tuned.cache --export m.int8.onnx"
+    assert command == "calib tune m.onnx d.npz --threads 1 --export m.tuned.onnx"
     paste(command)
     calib.collect("m.onnx", "d.npz").write("s.npz")
-    assert "transformer" not in {each.rule for each in calib.lint("m.int8.onnx", stats="s.npz")}
+    assert "transformer" not in {each.rule for each in calib.lint("m.tuned.onnx", stats="s.npz")}
 
 
 def test_a_qdq_model_and_its_float_model_lead_to_whole_tables(cli, paste):

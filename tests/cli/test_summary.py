@@ -32,15 +32,16 @@ def test_auto_prints_what_it_measured_beside_entropy(cli, tmp_path):
     assert (result["method"], result["warnings"]) == ("auto", [])
     texts = cli(*AUTO, "--report", "r.html").out, (tmp_path / "r.html").read_text(encoding="utf-8")
     for text in texts:
-        assert f"auto, from {measured['based_on']}" in text
+        assert f"auto, based on {measured['based_on']}" in text
         for name in ("auto", "entropy"):
-            assert f"{measured['results'][name]['sqnr_db']:.1f} dB of SQNR and" in text
+            assert f"SQNR of {measured['results'][name]['sqnr_db']:.1f} dB and" in text
 
 
 @pytest.mark.parametrize("flags", [("--percentile", 99), ("--p", 2), ("--match-tensorrt",)])
 def test_auto_takes_no_other_methods_flag(cli, flags):
     assert (
-        f"--method auto chooses its own ranges, so it does not go with {flags[0]}." in cli(*AUTO, *flags).err
+        f"--method auto chooses its own ranges, so it cannot be used with {flags[0]}."
+        in cli(*AUTO, *flags).err
     )
 
 

@@ -160,7 +160,7 @@ def test_the_tiles_agree_with_the_lists_and_state_the_tolerance(diff_page):
         for card in page.locator(".listing").all()
     }
     assert tiles(page) == lists
-    assert (lists["Within 2%"], lists["Only in A, renames aside"]) == ("1", "1")
+    assert (lists["Within 2%"], lists["Only in A (not renamed)"]) == ("1", "1")
 
 
 def test_long_names_that_differ_in_the_middle_stay_apart(diff_page):

@@ -130,7 +130,7 @@ def test_samples_that_are_no_images_are_listed_with_the_layers_in_float(report):
 def test_tunes_page_has_its_steps_its_float_layers_and_the_held_out_figures(report, net, images):
     np.save("x.npy", images)
     found, page = report("tune", net, "x.npy", "-o", "t", "--export", "q.onnx", "--exclude", "stem")
-    assert page.text_content(".lead").startswith(f"{found['samples_held_out']} samples")
+    assert page.text_content(".lead").startswith(f"Evaluated on {found['samples_held_out']} samples")
     assert figure_row(page, "Logit SQNR") == [
         f"{found[key]:.1f} dB" for key in ("sqnr_db", "table_sqnr_db")
     ] + [""]

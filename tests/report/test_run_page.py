@@ -1,12 +1,12 @@
 import math
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from calib import Table
 from calib.audit.commands import Commands
 from calib.methods.method import Method
+from calib.report.calibration import Calibration
 from calib.report.run import write_run_report
 from tests.audit.made_statistics import statistics_of
 from tests.report.browsing import (
@@ -21,13 +21,10 @@ from tests.report.browsing import (
 )
 from tests.support import gaussian
 
-
-class Layers:
-    def to_frame(self):
-        columns = ["layer", "op", "weights_sqnr_db", "activations_sqnr_db", "macs"]
-        return pd.DataFrame(
-            [(NASTY, "MatMul", math.nan, 12.0, 1000), ("b", "Conv", math.inf, 30.0, 5)], columns=columns
-        )
+LAYERS = [
+    {"layer": NASTY, "weights_sqnr_db": math.nan, "activations_sqnr_db": 12.0, "macs": 1000},
+    {"layer": "b", "weights_sqnr_db": math.inf, "activations_sqnr_db": 30.0, "macs": 5},
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +41,7 @@ def run_report(tmp_path_factory):
     stats = statistics_of(values)
     path = tmp_path_factory.mktemp("report") / "run.html"
     table = stats.table("percentile", percentile=99.9, exclude="mask")
-    write_run_report(
-        path, stats, table, method=Method("percentile", 99.9), commands=Commands(), sensitivity=Layers()
-    )
+    write_run_report(path, Calibration(stats, table, Method("percentile", 99.9), Commands()), LAYERS)
     return path
 
 
@@ -69,18 +64,18 @@ def test_a_warning_and_the_dialog_say_what_to_do(visit, tmp_path):
     stats = statistics_of({name: gaussian(5000) for name in ("tight", "fair", "fine")})
     table = stats.table("minmax").with_ranges({"tight": 1, "fair": 2})
     write_run_report(
-        tmp_path / "run.html", stats, table, method=Method("minmax"), commands=Commands(stats="s.npz")
+        tmp_path / "run.html", Calibration(stats, table, Method("minmax"), Commands(stats="s.npz"))
     )
     page = visit(tmp_path / "run.html")
-    assert page.inner_text("#warnings li").startswith("severe The table clips 'tight' hard")
+    assert page.inner_text("#warnings li").startswith("severe The range is much too narrow for 'tight'")
     assert names(page, "clipped") == ["tight", "fair"]
     page.click("#clipped tbody tr")
-    assert page.inner_text("dialog .remedy").startswith("It keeps an SQNR of 8.")
+    assert page.inner_text("dialog .remedy").startswith("It has an SQNR of 8.")
     assert page.inner_text("dialog .command") == page.inner_text("#warnings .command")
     assert page.inner_text("dialog .command").startswith("calib table s.npz --method mse")
     assert "25 dB or more is good enough" in page.inner_text("dialog")
     check_legends(page)
-    for words in ("Its SQNR is fair", "Nothing needs doing"):
+    for words in ("Its SQNR is fair", "No action is needed"):
         page.keyboard.press("ArrowRight")
         assert page.inner_text("dialog .remedy").startswith(words)
     assert page.is_hidden("dialog .command")
@@ -131,9 +126,9 @@ def test_the_tiles_agree_with_the_lists(visit, run_report):
     counts, sqnrs = tiles(page), column(page, "tensors", "SQNR")
     assert int(counts["left in float"]) == sqnrs.count("float") == 1
     assert int(counts["tensors in the table"]) == len(sqnrs) - 1
-    assert int(counts["not settled"]) == len(names(page, "settling"))
+    assert int(counts["unstable ranges"]) == len(names(page, "settling"))
     assert int(counts["warning"]) == page.locator("#warnings li").count() == 1
-    assert counts["SQNR most at risk"] == column(page, "at-risk", "SQNR")[0]
+    assert counts["lowest SQNR"] == column(page, "at-risk", "SQNR")[0]
 
 
 def test_the_run_report_fits_a_phone(visit, run_report):
@@ -144,7 +139,7 @@ def test_ten_thousand_tensors_make_a_small_page(visit, tmp_path):
     values = gaussian(1000)
     stats = statistics_of({f"/model/block.{i}/conv/Conv_output_0": values for i in range(10_000)})
     table = Table(dict.fromkeys(stats.histograms, 0.02))
-    write_run_report(tmp_path / "run.html", stats, table, method=Method("minmax"), commands=Commands())
+    write_run_report(tmp_path / "run.html", Calibration(stats, table, Method("minmax"), Commands()))
     assert (tmp_path / "run.html").stat().st_size < 10e6
     page = visit(tmp_path / "run.html")
     assert (page.inner_text("#tensors output"), len(names(page, "tensors"))) == ("10,000", 500)
@@ -153,7 +148,7 @@ def test_ten_thousand_tensors_make_a_small_page(visit, tmp_path):
 def test_the_run_report_names_what_has_not_settled(visit, run_report):
     page = visit(run_report)
     assert names(page, "settling") == ["drifting"]
-    assert "the worst one's by 100%. 1 tensor differs by more than 25%" in page.inner_text("#settling")
+    assert "and 100% at most. 1 tensor differs by more than 25%" in page.inner_text("#settling")
 
 
 def test_every_histogram_is_a_click_away(visit, run_report):

@@ -1,1 +1,1 @@
-"""Lint's rules, one module for each thing that a table is checked against."""
+"""The rules of lint, with one module for each thing that a table or a model is checked against."""

@@ -22,38 +22,37 @@ from calib.model.model import Model
 
 _LARGEST_BATCH, _LARGEST_SIZE = 4096, 8192
 _IN_FP16 = ("LRN", "Sigmoid", "Softmax", "Tanh")
-_ON_GPU = "Each such layer splits the engine and adds copies. Replace it, or move it to an end of the model."
+_ON_GPU = (
+    "Each GPU layer splits the DLA engine and adds copies. Replace it, or move it to the start or the end."
+)
 
 Rule = Callable[[ir.Node], Iterator[str]]
 
 
-def check_dla(model: Model, lines: Collection[str] | None) -> Iterator[Finding]:
-    """`lines` are the tensors that have a scale, or None where there is no table."""
+def check_dla(model: Model, scaled: Collection[str] | None) -> Iterator[Finding]:
+    """`scaled` are the tensors that have a scale, or None where there is no table."""
     for spec in model.inputs:
         if spec.shape is None or None in spec.shape:
-            message = "The input has a free axis, and DLA takes no range of shapes."
-            yield Finding("dla-dynamic", "info", spec.name, message, "Build with --shapes alone.")
+            message = "This input has a dynamic axis, and DLA needs static shapes."
+            yield Finding("dla-dynamic", "info", spec.name, message, "Build with --shapes only.")
     for node in model.ir.graph:
         results = [name_of(value) for value in writes(node)]
-        if _is_folded_pad(node) or (
-            model.shape_tensors.issuperset(results) and _is_shape_arithmetic(node, model)
-        ):
+        is_shape = model.shape_tensors.issuperset(results) and _is_shape_arithmetic(node, model)
+        if is_shape or _is_folded_pad(node):
             continue
         name, op = layer_name(node), operator(node)
-        causes = [*_RULES[op](node), *_sizes(node)] if op in _RULES else [f"DLA has no {op}"]
+        causes = [*_RULES[op](node), *_sizes(node)] if op in _RULES else [f"DLA does not support {op}"]
         if causes:
             yield Finding("dla-fallback", "warning", name, f"'{name}' runs on the GPU: {causes[0]}.", _ON_GPU)
             continue
         tensors = [*(name_of(each) for each in node.inputs if each and not is_constant(each)), *results]
-        bare = [
-            each
-            for each in tensors
-            if lines is not None and each not in lines and each not in model.shape_tensors
+        missing = [
+            t for t in tensors if scaled is not None and t not in scaled and t not in model.shape_tensors
         ]
-        if bare or op in _IN_FP16:
-            cause = f"the table has no line for '{bare[0]}'" if bare else f"DLA computes {op} in FP16"
+        if missing or op in _IN_FP16:
+            cause = f"the table has no scale for '{missing[0]}'" if missing else f"DLA computes {op} in FP16"
             remedy = "Build with --fp16 too, or the layer may fall back to the GPU."
-            yield Finding("dla-fp16", "warning", name, f"'{name}' leaves INT8: {cause}.", remedy)
+            yield Finding("dla-fp16", "warning", name, f"'{name}' does not run in INT8: {cause}.", remedy)
 
 
 def _is_folded_pad(node: ir.Node) -> bool:
@@ -77,9 +76,9 @@ def _sizes(node: ir.Node) -> Iterator[str]:
         # All but the last three axes count as the batch.
         batch_axes = max(len(shape) - 3, 1)
         if (batch := math.prod(shape[:batch_axes])) > _LARGEST_BATCH:
-            yield f"its batch is {batch:,}, over {_LARGEST_BATCH:,}"
+            yield f"its batch size is {batch:,}, and the limit is {_LARGEST_BATCH:,}"
         if (size := max(shape[batch_axes:], default=1)) > _LARGEST_SIZE:
-            yield f"it has an axis of {size:,}, over {_LARGEST_SIZE:,}"
+            yield f"it has an axis of size {size:,}, and the limit is {_LARGEST_SIZE:,}"
 
 
 def _rank(node: ir.Node) -> int:
@@ -89,14 +88,14 @@ def _rank(node: ir.Node) -> int:
 def _at_most(node: ir.Node, **limits: int) -> Iterator[str]:
     for attribute, limit in limits.items():
         if (largest := max(node.attributes.get_ints(attribute) or [0])) > limit:
-            yield f"its {attribute} reach {largest}, over {limit}"
+            yield f"its {attribute} reach {largest}, and the limit is {limit}"
 
 
 def _window(sizes: Sequence[int | None], limit: int) -> Iterator[str]:
     if len(sizes) > 2:
         yield "it has three spatial axes"
     if (largest := max(filter(None, sizes), default=0)) > limit:
-        yield f"its window is {largest} wide, over {limit}"
+        yield f"its window is {largest} wide, and the limit is {limit}"
 
 
 def _constant_weights(node: ir.Node) -> Iterator[str]:
@@ -106,14 +105,11 @@ def _constant_weights(node: ir.Node) -> Iterator[str]:
 
 def _convolution(node: ir.Node) -> Iterator[str]:
     kernel = (dimensions(operand(node, 1)) or ())[2:]
-    yield from (
-        *_constant_weights(node),
-        *_window(kernel, 32),
-        *_at_most(node, strides=8, dilations=32, pads=31),
-    )
+    yield from (*_constant_weights(node), *_window(kernel, 32))
+    yield from _at_most(node, strides=8, dilations=32, pads=31)
     pads = node.attributes.get_ints("pads", ())
     if any(size and pad >= size for pad, size in zip(pads, kernel * 2, strict=False)):
-        yield "its padding is not less than its kernel"
+        yield "its padding is not smaller than its kernel"
 
 
 def _deconvolution(node: ir.Node) -> Iterator[str]:
@@ -122,19 +118,17 @@ def _deconvolution(node: ir.Node) -> Iterator[str]:
     if set(kernel) not in ({1, 64}, {1, 96}, {1, 128}):
         yield from (*_window(kernel, 32), *_at_most(node, strides=32))
     if node.attributes.get_int("group", 1) > 1:
-        yield "it has groups"
+        yield "it is a grouped deconvolution"
 
 
 def _pool(node: ir.Node) -> Iterator[str]:
-    yield from (
-        *_window(node.attributes.get_ints("kernel_shape", ()), 8),
-        *_at_most(node, strides=16, pads=7),
-    )
+    yield from _window(node.attributes.get_ints("kernel_shape", ()), 8)
+    yield from _at_most(node, strides=16, pads=7)
 
 
 def _concat(node: ir.Node) -> Iterator[str]:
     if node.attributes.get_int("axis", 1) % _rank(node) != _rank(node) - 3:
-        yield "it does not join along the channels, the third axis from the end"
+        yield "it does not concatenate along the channel axis, the third from the end"
 
 
 def _shuffle(node: ir.Node) -> Iterator[str]:
@@ -156,9 +150,9 @@ def _softmax(node: ir.Node) -> Iterator[str]:
     shape = [size or 1 for size in dimensions(operand(node, 0)) or ()]
     axis = node.attributes.get_int("axis", -1) % _rank(node)
     if axis == 0:
-        yield "it sums over the batch"
+        yield "its axis is the batch axis"
     elif shape and math.prod(shape[1:]) > shape[axis] > 1024:
-        yield f"it sums {shape[axis]:,} values at several places, over 1,024"
+        yield f"its axis has size {shape[axis]:,}, and the limit is 1,024 unless all other axes have size 1"
 
 
 def _resize(node: ir.Node) -> Iterator[str]:
@@ -172,7 +166,7 @@ def _resize(node: ir.Node) -> Iterator[str]:
     most = 32 if mode == "nearest" else 4
     pairs = zip(dimensions(operand(node, 0)) or (), dimensions(node.outputs[0]) or (), strict=False)
     if any(old and new and (new % old or new > most * old) for old, new in pairs):
-        yield f"its factors are not whole numbers up to {most}"
+        yield f"its scale factors are not whole numbers up to {most}"
 
 
 def _lrn(node: ir.Node) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Rules that hold a table's names against a model's."""
+"""Rules that compare a table's tensor names with a model's."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from calib._util.text import counted
-from calib.audit.findings import Finding
+from calib.audit.findings import NO_ACTION, Finding
 from calib.audit.names import is_builder_made
 from calib.audit.rules.head import check_head
 from calib.graph.operators import Trait, has_trait, operator
@@ -23,50 +23,44 @@ _FUSING = {"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "Add
 
 def check_graph(table: Table, model: Model, excluded: Collection[str] = ()) -> Iterator[Finding]:
     if model.has_qdq:
-        yield Finding(
-            "qdq-model",
-            "error",
-            None,
-            f"{model.name} has Q/DQ nodes, which carry their own scales and do not combine with a table.",
-            "Drop the table and build the Q/DQ model alone, or drop the nodes by using the float model.",
+        message = (
+            f"{model.name} has Q/DQ nodes, which carry their own scales and cannot be combined with a table."
         )
+        remedy = "Drop the table and build the Q/DQ model alone, or use the table with the float model."
+        yield Finding("qdq-model", "error", None, message, remedy)
         return
-    lineless = {*model.shape_tensors, *excluded, *head_of(model.ir.graph)}
-    needed = [name for name in model.activations if name not in lineless]
+    in_float = {*model.shape_tensors, *excluded, *head_of(model.ir.graph)}
+    needed = [name for name in model.activations if name not in in_float]
     dropped = _dropped_by_parser(table, model)
     missing = [name for name in needed if name not in table and name not in dropped]
     strays, builder_made = unknown_names(table, model)
     if 2 * len(missing) > len(needed) and len(strays) > len(needed) - len(missing):
-        yield Finding(
-            "other-model",
-            "error",
-            None,
-            f"The table has lines for only {len(needed) - len(missing):,} of the "
-            f"{counted(len(needed), 'activation')} of {model.name}, so it is probably another model's.",
-            "Calibrate this model: an export with other tensor names needs a table of its own.",
-        )
+        share = f"{len(needed) - len(missing):,} of the {counted(len(needed), 'activation')} of {model.name}"
+        message = f"The table has scales for only {share}, so it probably belongs to another model."
+        remedy = "Calibrate this model. An export with other tensor names needs its own table."
+        yield Finding("other-model", "error", None, message, remedy)
     yield from check_head(table, model)
     yield from _check_missing(table, model, missing)
     for name in wrapped_layers(table, model):
-        yield Finding(
-            "parser-tensors",
-            "warning",
-            name,
+        message = (
             f"'{name}' is a 1-D convolution, which TensorRT's parser wraps in two reshapes. The table has no "
-            "lines for their tensors, so the layer probably runs in float.",
-            "Build with `calib build`, or calibrate where that TensorRT is installed: both add the lines.",
+            "scales for their tensors, so the layer probably runs in float."
         )
-    remedy = "TensorRT ignores the line. If the model was exported again, calibrate again."
+        remedy = (
+            "Build with `calib build`, or calibrate where that TensorRT is installed. Both add the scales."
+        )
+        yield Finding("parser-tensors", "warning", name, message, remedy)
+    remedy = "TensorRT ignores this scale. If the model was exported again, calibrate again."
     for name in strays:
         yield Finding("stray-tensor", "warning", name, "The model has no tensor of this name.", remedy)
     for name in builder_made:
-        message = "TensorRT's builder made this tensor, so no ONNX graph holds it."
-        yield Finding("builder-made", "info", name, message, "None is needed.")
+        message = "TensorRT created this tensor itself, so it is not in the ONNX graph."
+        yield Finding("builder-made", "info", name, message, NO_ACTION)
 
 
 def unknown_names(table: Table, model: Model) -> tuple[list[str], list[str]]:
-    """The table's names that the model lacks: the strays, and those that TensorRT made."""
-    # Where the model itself counts relu, relu_1 and so on, a relu_20 comes from a deeper one.
+    """The table's names that the model lacks: those that are unknown, and those that TensorRT made."""
+    # If the model itself numbers its names (relu, relu_1), an unknown relu_20 comes from a deeper model.
     free_stems = model.values.keys() - {_stem(name) for name in model.values if _stem(name) != name}
     # From TensorRT 10.10 on, the parser names a tensor of its own after the initializer or node behind it.
     owners = {*model.constants, *map(layer_name, model.ir.graph)}
@@ -87,7 +81,7 @@ def layer_name(node: ir.Node) -> str:
 
 
 def wrapped_layers(table: Table, model: Model) -> list[str]:
-    """The 1-D convolutions that the table is meant to cover, unless it has the parser's lines for them too."""
+    """The 1-D convolutions that the table is meant to cover, unless it has the parser's tensors for them too."""
     layers = [
         layer_name(node)
         for node in model.ir.graph
@@ -100,16 +94,16 @@ def wrapped_layers(table: Table, model: Model) -> list[str]:
 
 
 def _dropped_by_parser(table: Table, model: Model) -> set[str]:
-    """The parser drops a Reshape that changes nothing, so one line serves the tensors on both sides of it."""
-    twins: dict[str, set[str]] = {}
+    """The parser drops a Reshape that changes nothing, so one scale serves the tensors on both sides of it."""
+    aliases: dict[str, set[str]] = {}
     for node in model.ir.graph:
         if operator(node) in ("Reshape", "Flatten"):
             source, result = operand(node, 0), node.outputs[0]
             shape = dimensions(source)
             if shape is not None and shape == dimensions(result) and shape.count(None) < 2:
-                twins[name_of(result)] = twins.setdefault(name_of(source), {name_of(source)})
-                twins[name_of(result)].add(name_of(result))
-    return {name for name, group in twins.items() if any(twin in table for twin in group)}
+                aliases[name_of(result)] = aliases.setdefault(name_of(source), {name_of(source)})
+                aliases[name_of(result)].add(name_of(result))
+    return {name for name, group in aliases.items() if any(alias in table for alias in group)}
 
 
 def _check_missing(table: Table, model: Model, missing: list[str]) -> Iterator[Finding]:
@@ -117,22 +111,22 @@ def _check_missing(table: Table, model: Model, missing: list[str]) -> Iterator[F
         fused = {name for name in missing if _is_fused_away(name, model)}
         missing = [name for name in missing if name not in fused]
         if fused:
-            yield Finding(
-                "after-fusion",
-                "warning",
-                None,
+            message = (
                 f"This calibrator ({ENTROPY}) ran after fusion, so the table lacks the outputs of Conv and "
-                f"other layers that were fused with the next ({counted(len(fused), 'tensor')}).",
-                "The table fits only builds that fuse alike. For DLA or another device, calibrate again.",
+                f"other layers that were fused with the next ({counted(len(fused), 'tensor')})."
             )
-    message = "This activation has no line, so the layers that touch it fall back from INT8."
+            remedy = (
+                "The table only fits builds with the same fusions. For DLA or another GPU, calibrate again."
+            )
+            yield Finding("after-fusion", "warning", None, message, remedy)
+    message = "This activation has no scale, so the layers that read or write it cannot run in INT8."
     remedy = "Unless it was excluded on purpose, calibrate again or use `calib convert --add-range`."
     yield from (Finding("missing-tensor", "warning", name, message, remedy) for name in missing)
     kinds = {"constant": model.constants, "shape or integer tensor": model.shape_tensors}
     counts = {kind: sum(name not in table for name in names) for kind, names in kinds.items()}
     if missing and (others := " and ".join(counted(count, kind) for kind, count in counts.items() if count)):
-        message = f"Also without a line, and needing none: {others}."
-        yield Finding("needs-no-line", "info", None, message, "None is needed.")
+        message = f"The table also has no scale for {others}, which need none."
+        yield Finding("needs-no-line", "info", None, message, NO_ACTION)
 
 
 def _stem(name: str) -> str:

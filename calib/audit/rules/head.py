@@ -1,4 +1,4 @@
-"""The rule against a table that erases a detector's scores."""
+"""Finds a table that rounds a detector's scores to zero."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,36 +11,33 @@ from calib.graph.queries import activation_inputs, name_of, operand
 from calib.model.model import Model
 from calib.table.scale import is_usable, range_of
 
-# A part whose whole range spans fewer steps of the joined scale than this is as good as lost.
+# A Concat's input is lost if its whole range covers fewer quantization steps than this.
 _FEWEST_STEPS = 2
 
 
 def check_head(scales: Mapping[str, float], model: Model) -> Iterator[Finding]:
-    """One finding, for the first Concat after the last layers whose scale is too coarse for one of its parts."""
+    """One finding, for the first Concat after the last layers whose scale is too coarse for one of its inputs."""
     for node in after_layers(model.ir.graph):
         name = name_of(node.outputs[0])
         if operator(node) != "Concat" or not is_usable(scales.get(name, 0)):
             continue
-        ranges = {
-            name_of(value): reach for value in activation_inputs(node) if (reach := _range(value, scales))
-        }
-        if (part := min(ranges, key=ranges.__getitem__, default=None)) and ranges[
-            part
-        ] < _FEWEST_STEPS * scales[name]:
-            yield Finding(
-                "erased-scores",
-                "error",
-                name,
-                f"'{name}' joins values up to {range_of(scales[name]):.3g} with '{part}' (up to {ranges[part]:.3g}), "
-                "which one INT8 scale would round to zero.",
-                "Make the table with `calib run`, which gives a detector's head no lines unless --quantize-head or "
-                "--match-tensorrt is passed. If it is from there, leave the tensor out with --exclude.",
+        ranges = {name_of(each): found for each in activation_inputs(node) if (found := _range(each, scales))}
+        part = min(ranges, key=ranges.__getitem__, default=None)
+        if part and ranges[part] < _FEWEST_STEPS * scales[name]:
+            message = (
+                f"'{name}' concatenates values up to {range_of(scales[name]):.3g} with '{part}' "
+                f"(up to {ranges[part]:.3g}), which one INT8 scale would round to zero."
             )
+            remedy = (
+                "Make the table with `calib run`, which leaves a detector's head in float unless you pass "
+                "--quantize-head or --match-tensorrt. If you did that already, leave this tensor out with --exclude."
+            )
+            yield Finding("erased-scores", "error", name, message, remedy)
             return
 
 
 def _range(value: ir.Value, scales: Mapping[str, float]) -> float | None:
-    """A score needs no line to be known to end at 1."""
+    """The output of a Sigmoid or Softmax has the range 1, even if the table has no scale for it."""
     if is_usable(scale := scales.get(name_of(value), 0)):
         return range_of(scale)
     while (node := value.producer()) and (

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from calib.audit.commands import MOST_NAMES, Commands, ending_in, repeated
 from calib.audit.context import Context
-from calib.audit.figures import decimal
 from calib.audit.findings import Finding, Severity
-from calib.audit.summary import PLAUSIBLE_RANGES, oddity
+from calib.audit.formatting import decimal
+from calib.audit.summary import PLAUSIBLE_RANGES, defect
 from calib.table.scale import range_of, to_hex
 from calib.table.table import Table, origin_of
 
@@ -14,17 +14,17 @@ _RULES: dict[str, tuple[Severity, str, str]] = {
     "zero": (
         "error",
         "The scale is zero, which can fail the build.",
-        "The tensor was zero on every sample, so check the data. If that is right, any range will do.",
+        "The tensor was zero on every sample, so check the data. If that is expected, give it any range.",
     ),
     "negative": (
         "error",
         "The scale is negative, which no calibrator computes.",
-        "If ONNX Runtime wrote the table, convert its calibration.json instead. Or keep the tensor in float.",
+        "If ONNX Runtime wrote the table, convert its calibration.json instead. Otherwise, keep the tensor in float.",
     ),
     "infinite": (
         "error",
         "The scale is infinite, so every finite value rounds to zero.",
-        "Start at the earliest such tensor. If it holds a mask, keep it in float.",
+        "Look at the first such tensor in the graph. If it holds an attention mask, keep it in float.",
     ),
     "nan": (
         "error",
@@ -38,17 +38,17 @@ _RULES: dict[str, tuple[Severity, str, str]] = {
     ),
     "implausible": (
         "warning",
-        "The range {range} is implausibly {size}: FP16 could not hold it.",
+        "The range {range} is implausibly {size}, since FP16 could not hold it.",
         "Check the preprocessing. If the tensor is a mask or an index, keep it in float.",
     ),
 }
 
 
 def check_scales(table: Table) -> Iterator[Finding]:
-    """At most one finding a tensor. Those of one rule share their remedy."""
+    """At most one finding for each tensor. The findings of one rule share their remedy."""
     least, greatest = PLAUSIBLE_RANGES
     kinds = {
-        name: oddity(scale) or "implausible"
+        name: defect(scale) or "implausible"
         for name, scale in table.items()
         if not least <= range_of(scale) <= greatest
     }
@@ -75,6 +75,5 @@ def check_repeats(table: Table) -> Iterator[Finding]:
         ranges = ", ".join(decimal(range_of(scale)) for scale in scales[:5])
         how = f"with the ranges {ranges}; calib takes the last" if conflict else "with the same scale"
         message = f"The name appears {len(scales):,} times, {how}."
-        yield Finding(
-            "duplicate", "error" if conflict else "warning", name, message, "Keep one line a tensor."
-        )
+        remedy = "Keep one line for each tensor."
+        yield Finding("duplicate", "error" if conflict else "warning", name, message, remedy)

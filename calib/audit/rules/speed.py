@@ -18,7 +18,7 @@ from calib.plan.read_qdq import read_qdq
 from calib.plan.spec import FP8
 from calib.table.targets import Release
 
-_EXPORT = "or quantize the float model with `calib export`."
+_OR_TUNE = "or quantize the float model with `calib tune`."
 # The sizes under which NVIDIA's Model Optimizer leaves a layer in float.
 _LEAST_CHANNELS = 16
 _LARGEST_FP8_KERNEL = 32
@@ -32,12 +32,9 @@ def check_speed(quantized: Model, release: Release | None) -> Iterator[Finding]:
     yield from _check_fusions(model, plan)
     yield from _check_concats(model, plan)
     if is_typed and not uses_float16(quantized):
+        message = "The unquantized layers are float32, so TensorRT 11 and TensorRT-RTX run them in FP32."
         yield Finding(
-            "fp32-rest",
-            "info",
-            None,
-            "All that is not quantized is float32, and TensorRT 11 and TensorRT-RTX run it as FP32.",
-            "Give --fp16 to `calib export`, `calib tune` or `calib build`.",
+            "fp32-rest", "info", None, message, "Pass --fp16 when you export, tune or build the model."
         )
 
 
@@ -46,44 +43,38 @@ def _check_layers(model: Model, plan: Plan) -> Iterator[Finding]:
     for layer in plan.layers:
         specs = [plan.specs.get(Edge(layer.output, index)) for index in (0, 1)]
         if layer.name in plan.float_layers:
-            yield _float_layer(layer, plan.float_layers[layer.name], is_half_done=any(specs))
+            yield _float_layer(layer, plan.float_layers[layer.name], has_qdq=any(specs))
             continue
         node = node_of(model, layer.output)
         if any(plan.specs[edge].axis is not None for edge in layer.inputs):
-            yield Finding(
-                "activation-axis",
-                "warning",
-                layer.name,
-                f"'{layer.name}' has a scale for each channel of its input. TensorRT runs it in float, or refuses it.",
-                f"Give each activation one scale, {_EXPORT}",
-            )
+            message = "has per-channel input scales, so TensorRT runs it in float or rejects it"
+            yield _warning("activation-axis", layer.name, message, "Give each activation a single scale")
         if layer.weights and (axis := plan.specs[layer.weights].axis) is not None:
             rank = len(operand(node, layer.weights.index).shape or ())
             if axis != (wanted := weight_axis(node, layer.weights.index, rank)):
-                yield Finding(
-                    "weight-axis",
-                    "warning",
-                    layer.name,
-                    f"'{layer.name}' has weight scales along axis {axis}, and its output channels are axis "
-                    f"{wanted}. TensorRT runs it in float, or refuses it.",
-                    f"Quantize weights along their output channels, {_EXPORT}",
+                message = (
+                    f"has weight scales along axis {axis}, but its output channels are axis {wanted}, "
+                    "so TensorRT runs it in float or rejects it"
                 )
+                yield _warning("weight-axis", layer.name, message, "Quantize weights by output channel")
         is_fp8 = any(spec and spec.format is FP8 for spec in specs)
         if layer is not first and not layer.block and (size := _too_small(node, is_fp8)):
-            message = f"'{layer.name}' is probably no faster than in FP16, as {size}."
-            yield Finding("small-layer", "info", layer.name, message, "Time it in float too, with --exclude.")
+            message = f"'{layer.name}' is probably no faster than in FP16, because {size}."
+            yield Finding(
+                "small-layer", "info", layer.name, message, "Use --exclude to time it in float too."
+            )
 
 
-def _float_layer(layer: Layer, reason: str, *, is_half_done: bool) -> Finding:
-    if is_half_done and not layer.block:
-        message = (
-            f"'{layer.name}' runs in float, since {reason}, so the Q/DQ nodes on one input gain nothing."
-        )
-        return Finding(
-            "float-layer", "warning", layer.name, message, f"Quantize both inputs alike, {_EXPORT}"
-        )
+def _warning(rule: str, name: str, message: str, remedy: str) -> Finding:
+    return Finding(rule, "warning", name, f"'{name}' {message}.", f"{remedy}, {_OR_TUNE}")
+
+
+def _float_layer(layer: Layer, reason: str, *, has_qdq: bool) -> Finding:
+    if has_qdq and not layer.block:
+        message = f"runs in float, since {reason}, so the Q/DQ nodes on one input gain nothing"
+        return _warning("float-layer", layer.name, message, "Quantize both inputs to the same format")
     message = f"'{layer.name}' runs in float" + (f", since {layer.obstacle}." if layer.obstacle else ".")
-    return Finding("float-layer", "info", layer.name, message, "None is needed if that was meant.")
+    return Finding("float-layer", "info", layer.name, message, "No action is needed if that is intended.")
 
 
 def _too_small(node: ir.Node, is_fp8: bool) -> str | None:
@@ -99,9 +90,11 @@ def _too_small(node: ir.Node, is_fp8: bool) -> str | None:
         return None
     sizes, groups = [size or 1 for size in weights], node.attributes.get_int("group", 1)
     if (channels := min(sizes[0], sizes[1] * groups)) < _LEAST_CHANNELS + is_fp8:
-        return f"it has only {channels} channels on one side"
+        return f"it has only {channels} input or output channels"
     area = math.prod(sizes[2:])
-    return f"its kernel has {area} taps, too many for FP8" if is_fp8 and area > _LARGEST_FP8_KERNEL else None
+    return (
+        f"its kernel has {area} elements, too many for FP8" if is_fp8 and area > _LARGEST_FP8_KERNEL else None
+    )
 
 
 def _check_fusions(model: Model, plan: Plan) -> Iterator[Finding]:
@@ -111,23 +104,18 @@ def _check_fusions(model: Model, plan: Plan) -> Iterator[Finding]:
             continue
         inner = (model.values[name] for name in chains.get(layer.output, ())[:-1])
         if cut := [edge for value in inner for edge in edges_from(value) if edge in plan.specs]:
-            yield Finding(
-                "broken-fusion",
-                "warning",
-                layer.name,
-                f"'{layer.name}' has Q/DQ nodes before the {node_of(model, cut[0].reader).op_type} that "
-                "follows it, which can keep the two from running as one kernel.",
-                f"Quantize after the activation and the residual Add only, {_EXPORT}",
+            follower = node_of(model, cut[0].reader).op_type
+            message = (
+                f"has Q/DQ nodes before the {follower} that follows it, which can stop the two from fusing"
             )
+            remedy = "Quantize only after the activation and the residual Add"
+            yield _warning("broken-fusion", layer.name, message, remedy)
         if node in residuals and Edge.into(*residuals[node]) not in plan.specs:
-            yield Finding(
-                "float-residual",
-                "warning",
-                layer.name,
-                f"'{layer.name}' is added to '{name_of(operand(*residuals[node]))}', which is not quantized "
-                "there, so the layer must write float and another kernel quantizes the sum.",
-                f"Put Q/DQ nodes on the Add's skip input, {_EXPORT}",
+            message = (
+                f"is added to '{name_of(operand(*residuals[node]))}', which is not quantized there, "
+                "so the layer must write float and another kernel must quantize the sum"
             )
+            yield _warning("float-residual", layer.name, message, "Put Q/DQ nodes on the Add's skip input")
 
 
 def _check_concats(model: Model, plan: Plan) -> Iterator[Finding]:
@@ -140,12 +128,9 @@ def _check_concats(model: Model, plan: Plan) -> Iterator[Finding]:
             plan.specs[edge].range for value in values for edge in edges_from(value) if edge in plan.specs
         }
         if len(ranges) > 1:
-            name = node.name or name_of(node.outputs[0])
-            yield Finding(
-                "concat-scales",
-                "warning",
-                name,
-                f"'{name}' joins tensors with ranges from {min(ranges):.4g} to {max(ranges):.4g}, so TensorRT "
-                "must requantize them, and cannot write them in place.",
-                f"Give a Concat's inputs and output one scale if accuracy allows, {_EXPORT}",
+            message = (
+                f"concatenates tensors with ranges from {min(ranges):.4g} to {max(ranges):.4g}, so TensorRT "
+                "must requantize them and cannot write them in place"
             )
+            remedy = "Give a Concat's inputs and output the same scale if accuracy allows"
+            yield _warning("concat-scales", node.name or name_of(node.outputs[0]), message, remedy)

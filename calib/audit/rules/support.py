@@ -1,4 +1,4 @@
-"""Rules on whether TensorRT will take a model at all: its Q/DQ nodes, its number formats and its opset."""
+"""Rules on whether TensorRT will accept a model at all: its Q/DQ nodes, its number formats and its opset."""
 
 from collections.abc import Iterator
 
@@ -13,27 +13,27 @@ from calib.table.targets import Feature, Release
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "ConvInteger", "MatMulInteger")
-_EXPORT = "Quantize the float model with `calib export` or `calib tune`"
-_REFUSALS = {
+# Each rule's message, and the settings with which ONNX Runtime's quantizer avoids it.
+_RULES = {
     "integer-operator": (
-        "It computes on integers, and TensorRT takes quantization only as Q/DQ nodes with constant scales.",
-        f"{_EXPORT}, or in ONNX Runtime with quantize_static and QuantFormat.QDQ.",
+        "This operator computes on integers, and TensorRT only accepts Q/DQ nodes with constant scales.",
+        "quantize_static and QuantFormat.QDQ",
     ),
     "zero-point": (
-        "Its zero point is not zero, and TensorRT quantizes only symmetrically.",
-        f"{_EXPORT}, or in ONNX Runtime with ActivationSymmetric and WeightSymmetric.",
+        "Its zero point is not zero, and TensorRT only supports symmetric quantization.",
+        "ActivationSymmetric and WeightSymmetric",
     ),
     "unsigned-type": (
-        "It is quantized to uint8, which TensorRT refuses, or reads as int8 and so clips.",
-        f"{_EXPORT}, or in ONNX Runtime with QuantType.QInt8.",
+        "It is quantized to uint8, which TensorRT rejects, or reads as int8 and so clips.",
+        "QuantType.QInt8",
     ),
     "wide-type": (
-        "It is quantized to integers of over 8 bits, which TensorRT does not take, not even for a bias.",
-        f"{_EXPORT}, or in ONNX Runtime with QuantType.QInt8 and QuantizeBias off.",
+        "It is quantized to integers of more than 8 bits, which TensorRT does not accept, even for a bias.",
+        "QuantType.QInt8 and QuantizeBias off",
     ),
     "unusable-scale": (
-        "Not all of its scales are above zero, which TensorRT insists on.",
-        f"{_EXPORT}, which give a channel of zeros a small scale.",
+        "TensorRT needs every scale to be above zero, and this tensor has one that is not.",
+        "",
     ),
 }
 _TYPE_RULES = {ir.DataType.UINT8: "unsigned-type"} | dict.fromkeys(
@@ -46,7 +46,7 @@ def is_quantized(model: Model) -> bool:
 
 
 def private_qdq(model: Model) -> list[str]:
-    """The operators, such as TRT_FP8QuantizeLinear, in which TensorRT took formats that ONNX still lacked."""
+    """The operators, such as TRT_FP8QuantizeLinear, that TensorRT defined for formats which ONNX did not yet have."""
     operators = {node.op_type for node in model.ir.graph.all_nodes()}
     return sorted(each for each in operators if each.startswith("TRT_") and each.endswith(_QDQ))
 
@@ -81,17 +81,17 @@ def uses_float16(model: Model) -> bool:
 def check_release(model: Model, release: Release | None, dla: bool) -> Iterator[Finding]:
     is_too_old = release is None or (release.takes(Feature.DLA) and not release.takes(Feature.QDQ_ON_DLA))
     if dla and model.has_qdq and is_too_old:
-        message = "The model has Q/DQ nodes, which DLA does not take in TensorRT 10.7 and earlier."
-        yield Finding("dla-qdq", "error" if release else "warning", None, message, Feature.QDQ_ON_DLA.remedy)
+        message = "The model has Q/DQ nodes, which DLA does not accept in TensorRT 10.7 and earlier."
+        remedy = "Convert it to a float model and a calibration cache, with --float-model of `calib run`."
+        yield Finding("dla-qdq", "error" if release else "warning", None, message, remedy)
     if release is None:
         return
     for cause, remedy in release.refusals(features_of(model)):
         yield Finding("unsupported", "error", None, cause, remedy)
     if (newest := release.newest_opset) and (opset := model.ir.opset_imports.get("", 0)) > newest:
         message = f"The model has opset {opset}, and the parser of {release} is documented up to {newest}."
-        yield Finding(
-            "opset", "warning", None, message, f"If the build fails, export it with opset {newest}."
-        )
+        remedy = f"If the build fails, export the model with opset {newest}."
+        yield Finding("opset", "warning", None, message, remedy)
 
 
 def check_quantizers(model: Model) -> Iterator[Finding]:
@@ -115,7 +115,9 @@ def check_quantizers(model: Model) -> Iterator[Finding]:
         }
         found += [(rule, name_of(tensor)) for rule, is_broken in broken.items() if is_broken]
     for rule, name in dict.fromkeys(found):
-        yield Finding(rule, "error", name, *_REFUSALS[rule])
+        message, settings = _RULES[rule]
+        remedy = f"In ONNX Runtime, use {settings}. Or quantize" if settings else "Quantize"
+        yield Finding(rule, "error", name, message, f"{remedy} the float model with `calib tune`.")
 
 
 def _qdq_nodes(model: Model) -> list[ir.Node]:

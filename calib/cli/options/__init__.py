@@ -1,1 +1,1 @@
-"""Flags that several commands share, one group a module."""
+"""Flags that several commands share, with one module for each group."""

@@ -1,4 +1,5 @@
 """Which samples to read."""
+# ruff: noqa: RUF009 (the calls make dataclass fields)
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,33 +15,23 @@ from calib.errors import warn
 if TYPE_CHECKING:
     from calib.stream.batch_stream import BatchStream
 
-
 DATA_HELP = (
-    "Folders, list files, globs, images, Netpbm streams (- is standard input), .npy, .npz, "
-    "an Ultralytics data.yaml, or text with --tokenizer."
+    "The samples: folders, list files, wildcards, images, Netpbm streams (- for standard input), .npy or .npz "
+    "files, an Ultralytics data.yaml, or text files with --tokenizer."
 )
-
-
-DataArgument = Annotated[list[str], typer.Argument(metavar="DATA...", help=DATA_HELP, show_default=False)]
-
-_data = flags_of("Data")
+DataArgument = Annotated[list[str], typer.Argument(metavar="DATA...", help=DATA_HELP)]
+_flag = flags_of("Data")
 
 
 @dataclass(frozen=True)
 class StreamOptions(PreprocessingOptions):
-    datadir: Annotated[
-        list[Path] | None, _data("--datadir", "Where else to look for listed names. Repeats.")
-    ] = None
-    tokenizer: Annotated[
-        Path | None, _data("--tokenizer", "A tokenizer.json, which makes the data text.")
-    ] = None
-    samples: Annotated[int | None, _data("--samples", "Use this many, spread evenly.", min=1)] = None
-    batch_size: Annotated[int | None, _data("--batch-size", "Samples in a batch.", min=1)] = None
-    max_batches: Annotated[int | None, _data("--max-batches", "Stop after this many batches.", min=1)] = None
-    first_batch: Annotated[int, _data("--first-batch", "Start at this batch.", min=0)] = 0
-    skip_bad: Annotated[
-        bool, _data("--skip-bad", "Go on past samples that are unreadable or fail, and list them.")
-    ] = False
+    datadir: list[Path] | None = _flag("Also look in this folder for the files in a list. Can be repeated.")
+    tokenizer: Path | None = _flag("Read the data as text, and tokenize it with this tokenizer.json.")
+    samples: int | None = _flag("Use only this many samples, spread evenly over the data.", min=1)
+    batch_size: int | None = _flag("The number of samples in a batch.", min=1)
+    max_batches: int | None = _flag("Stop after this many batches.", min=1)
+    first_batch: int = _flag("Start at this batch, counting from 0.", 0, min=0)
+    skip_bad: bool = _flag("Skip and list the samples that cannot be read or run.", False)
 
     def open(self, data: Sequence[str | Path], **more: Any) -> "BatchStream":
         """`more` are further arguments of `BatchStream`, such as `labels`."""
@@ -59,7 +50,6 @@ class StreamOptions(PreprocessingOptions):
             **more,
         )
         if not stream.source.has_images and (self.bgr or self.resize or self.size):
-            warn(
-                f"{stream.source.name}: arrays are fed as they are, so --bgr, --resize and --size do nothing."
-            )
+            name = stream.source.name
+            warn(f"{name}: arrays are fed as they are, so --bgr, --resize and --size do nothing.")
         return stream

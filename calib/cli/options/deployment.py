@@ -1,8 +1,9 @@
 """What `calib run` writes beside the table, for DLA and DeepStream."""
+# ruff: noqa: RUF009 (the calls make dataclass fields)
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from calib._util.files import read_bytes, write_bytes
 from calib.cli.options.groups import flags_of
@@ -13,25 +14,19 @@ if TYPE_CHECKING:
     from calib.model.model import Model
     from calib.workflows.float_model import Stripped
 
-_deployment = flags_of("DLA and DeepStream")
+_flag = flags_of("DLA and DeepStream")
 
 
 @dataclass(frozen=True)
 class DeploymentOptions:
-    float_model: Annotated[
-        Path | None,
-        _deployment(
-            "--float-model", "For a Q/DQ model: write it here in float, and keep its scales in the table."
-        ),
-    ] = None
-    nvinfer: Annotated[
-        Path | None,
-        _deployment("--nvinfer", "Write the nvinfer lines for this preprocessing and table here."),
-    ] = None
+    float_model: Path | None = _flag(
+        "Convert a Q/DQ model for DLA: write it here without Q/DQ nodes, and put their scales in the table."
+    )
+    nvinfer: Path | None = _flag("Write DeepStream's nvinfer settings for this table and preprocessing here.")
 
     def outputs(self, table: Path | None) -> tuple[Path | None, Path | None]:
         if table is None and (self.float_model or self.nvinfer):
-            raise CalibError("--float-model and --nvinfer go with a table. Give -o, or drop --shard.")
+            raise CalibError("--float-model and --nvinfer need a table. Give -o, or leave out --shard.")
         return self.float_model, self.nvinfer
 
     def stripped(self, model: "Model") -> "Stripped | None":
@@ -50,9 +45,7 @@ class DeploymentOptions:
         from calib.stream.nvinfer import nvinfer_lines
 
         if (preprocess := source.preprocessing()) is None:
-            raise CalibError(
-                "--nvinfer needs to know how images are prepared. Give --preset or --preprocess."
-            )
+            raise CalibError("--nvinfer needs to know the preprocessing. Give --preset or --preprocess.")
         lines = nvinfer_lines(preprocess, table.absolute(), model.inputs)
         old = read_bytes(self.nvinfer).decode(errors="replace").splitlines() if self.nvinfer.is_file() else []
         if not _keys(old) <= {*_keys(lines), "infer-dims", ""}:

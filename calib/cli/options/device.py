@@ -1,29 +1,23 @@
 """Where the work runs."""
+# ruff: noqa: RUF009 (the calls make dataclass fields)
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from calib.errors import CalibError
-
-if TYPE_CHECKING:
-    pass
+from typing import Any
 
 from calib.cli.options.groups import flags_of
+from calib.errors import CalibError
 
-_data, _where = flags_of("Data"), flags_of("Where")
+_flag = flags_of("Execution")
 
 
 @dataclass(frozen=True)
 class DeviceOptions:
-    device: Annotated[str, _where("--device", "auto, cpu or cuda.")] = "auto"
-    threads: Annotated[int | None, _where("--threads", "Default: every core.", min=1)] = None
-    plugin: Annotated[
-        list[Path] | None,
-        _where("--plugin", "Python file of references for plugin nodes (which is run). Repeats."),
-    ] = None
-    memory: Annotated[str | None, _where("--memory", "For samples and activations, such as 4G.")] = None
+    device: str = _flag("Where to run the model: auto, cpu or cuda.", "auto")
+    threads: int | None = _flag("The number of CPU threads. Default: one for each core.", min=1)
+    plugin: list[Path] | None = _flag("Run this Python file, which implements plugin nodes. Can be repeated.")
+    memory: str | None = _flag("The memory that samples and activations may use, such as 4G.")
 
     def arguments(self) -> dict[str, Any]:
         """The keywords that `collect`, `evaluate`, `sensitivity` and `tune` share."""
@@ -39,18 +33,12 @@ class DeviceOptions:
 
 @dataclass(frozen=True)
 class ScaleOptions:
-    shard: Annotated[
-        str, _data("--shard", "Take this share of the samples, counted from 0.", metavar="I/N")
-    ] = "0/1"
-    scheduler: Annotated[str | None, _where("--scheduler", "A Dask scheduler's address, or local.")] = None
-    resume: Annotated[bool, _where("--resume", "Go on from this command's checkpoint.")] = False
-    checkpoint_seconds: Annotated[
-        float, _where("--checkpoint-seconds", "Time between checkpoints.", min=0)
-    ] = 60
+    shard: str = _flag("Process only part I of N of the samples, counting from 0.", "0/1", metavar="I/N")
+    scheduler: str | None = _flag("Distribute the work with Dask: a scheduler's address, or local.")
+    resume: bool = _flag("Resume an interrupted run from its checkpoint.", False)
+    checkpoint_seconds: float = _flag("The number of seconds between checkpoints.", 60, min=0)
 
     def share(self) -> tuple[int, int]:
         if not (found := re.fullmatch(r"(\d+)/(\d+)", self.shard)):
-            raise CalibError(
-                f"--shard is '{self.shard}'. Write it as I/N, such as 0/8 for the first of eight."
-            )
+            raise CalibError(f"--shard is '{self.shard}'. Write it as I/N, such as 0/8 for the first of 8.")
         return int(found[1]), int(found[2])

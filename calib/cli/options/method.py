@@ -1,7 +1,8 @@
 """How ranges are chosen, and what the table's header says."""
+# ruff: noqa: RUF009 (the calls make dataclass fields)
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from calib.cli.options.groups import flags_of
 from calib.errors import CalibError
@@ -11,36 +12,30 @@ if TYPE_CHECKING:
     from calib.stats.statistics import Statistics
     from calib.table.table import Table
 
-
-_method = flags_of("Method")
+_flag = flags_of("Method")
 
 
 @dataclass(frozen=True)
 class MethodOptions:
-    method: Annotated[
-        str | None,
-        _method("--method", "entropy (default), minmax, percentile, mse, minkowski or, for run, auto."),
-    ] = None
-    percentile: Annotated[float | None, _method("--percentile", "For that method. Default 99.99.")] = None
-    p: Annotated[float | None, _method("--p", "The power, for minkowski. Default 3.")] = None
-    exclude: Annotated[
-        list[str] | None,
-        _method("--exclude", "Keep tensors in float, by name, operator or wildcard. Repeats."),
-    ] = None
-    quantize_head: Annotated[bool, _method("--quantize-head", "Give a detector's output head lines too.")] = (
-        False
+    method: str | None = _flag(
+        "How to choose the ranges: entropy (the default, as in TensorRT), minmax, percentile, mse or minkowski. "
+        "calib run also has auto, which measures the effect on the model's outputs and is recommended."
     )
-    algorithm: Annotated[str, _method("--algorithm", "The algorithm that the header names.")] = (
-        "EntropyCalibration2"
+    percentile: float | None = _flag("The percentile for --method percentile. Default: 99.99.")
+    p: float | None = _flag("The power of the error for --method minkowski. Default: 3.")
+    exclude: list[str] | None = _flag(
+        "Keep tensors in float, by name, operator or wildcard. Can be repeated."
     )
-    trt_version: Annotated[str, _method("--trt-version", "The TensorRT that the header is for.")] = "10.3.0"
+    quantize_head: bool = _flag("Also quantize a detector's box decoding, which is left in float.", False)
+    algorithm: str = _flag("The calibrator to name in the table's header.", "EntropyCalibration2")
+    trt_version: str = _flag("The TensorRT version to name in the table's header.", "10.3.0")
 
     @property
     def is_auto(self) -> bool:
         return (self.method or "").lower() == "auto"
 
     def checked(self) -> "Method":
-        """Finds a mistake before the run, not after it. `--percentile` and `--p` imply their method."""
+        """The method, checked before the run starts. `--percentile` and `--p` imply their method."""
         from calib.methods.method import Method
         from calib.table.header import make_header
 

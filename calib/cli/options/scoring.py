@@ -1,41 +1,26 @@
 """How a quantized model is scored."""
+# ruff: noqa: RUF009 (the calls make dataclass fields)
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from calib._util.usercode import files_behind, load_function
 from calib.cli.options.groups import flags_of
 from calib.errors import CalibError, warn
 from calib.metrics.gates import Gates
 
-scoring_flag = flags_of("Scoring")
-ReportOption = Annotated[Path | None, typer.Option("--report", help="Write an HTML report too.")]
+_flag = flags_of("Scoring")
 
 
 @dataclass(frozen=True)
 class ScoringOptions:
-    labels: Annotated[
-        Path | None, scoring_flag("--labels", "A file of classes; a folder of YOLO labels, or COCO JSON.")
-    ] = None
-    task: Annotated[str, scoring_flag("--task", "auto, classify, detect, ssd, yolo, embed or none.")] = "auto"
-    confidence: Annotated[float, scoring_flag("--confidence", "The score from which a detection counts.")] = (
-        0.25
-    )
-    metric: Annotated[
-        str | None, scoring_flag("--metric", "Your own score, as file.py:function (which is run).")
-    ] = None
-    decode: Annotated[
-        str | None,
-        scoring_flag("--decode", "Reads your detector's outputs: file.py:function (which is run)."),
-    ] = None
-    max_drop: Annotated[
-        float | None,
-        scoring_flag("--max-drop", "The most accuracy to lose, as a fraction: 0.01 is one point."),
-    ] = None
+    labels: Path | None = _flag("The ground truth: a file of classes, a folder of YOLO labels, or COCO JSON.")
+    task: str = _flag("How to read the outputs: auto, classify, detect, ssd, yolo, embed or none.", "auto")
+    confidence: float = _flag("The lowest score at which a detection counts.", 0.25)
+    metric: str | None = _flag("A file.py:function to run, which scores each sample.")
+    decode: str | None = _flag("A file.py:function to run, which turns the outputs into boxes and scores.")
+    max_drop: float | None = _flag("The largest loss of accuracy to accept. 0.01 is one percentage point.")
 
     @property
     def files(self) -> list[str]:
@@ -58,19 +43,11 @@ class ScoringOptions:
 
 @dataclass(frozen=True)
 class GateOptions:
-    min_agreement: Annotated[
-        float | None,
-        scoring_flag("--min-agreement", "The least share of FP32's answers to keep, such as 0.98."),
-    ] = None
-    min_cosine: Annotated[
-        float | None, scoring_flag("--min-cosine", "The least cosine with FP32's outputs, such as 0.99.")
-    ] = None
-    min_sqnr: Annotated[float | None, scoring_flag("--min-sqnr", "The least SQNR, in dB.")] = None
+    min_agreement: float | None = _flag(
+        "The lowest share of the float model's answers to keep, such as 0.98."
+    )
+    min_cosine: float | None = _flag("The lowest cosine similarity with the float outputs, such as 0.99.")
+    min_sqnr: float | None = _flag("The lowest signal-to-quantization-noise ratio of the outputs, in dB.")
 
     def gates(self, max_drop: float | None = None) -> Gates:
         return Gates(max_drop=max_drop, **vars(self))
-
-
-def reading(choices: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `ScoringOptions.arguments()` that `sensitivity` takes."""
-    return {key: choices[key] for key in ("task", "decode")}

@@ -1,4 +1,4 @@
-"""From files of tables and statistics to a picture file, with no display."""
+"""Draws the plots of `calib plot` from files into an image file, without a display."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,21 +17,19 @@ from calib.stats.statistics import Statistics
 from calib.table.table import Table
 
 
-def write_picture(
+def write_plot(
     output: Path, paths: Sequence[Path], kind: str | None, tensor: str | None, model: Path | None
 ) -> str:
     """Returns the kind that was drawn."""
     if tensor is not None and kind is not None:
-        raise CalibError("--tensor draws a histogram, so it does not go with --kind. Leave one out.")
+        raise CalibError("--tensor draws a histogram, so it cannot be used with --kind. Leave one out.")
     kind = "histogram" if tensor is not None else kind or ("ranges" if model else "scales")
     if model and kind != "ranges":
-        raise CalibError("--model gives the order for --kind ranges alone. Leave it out.")
+        raise CalibError("--model is only used by --kind ranges. Leave it out.")
     file_type = output.suffix.lower().removeprefix(".") or "png"
     # PGF would need a TeX installation.
     if file_type not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:
-        raise CalibError(
-            f"{output}: is no kind of picture that can be written. End it in .png, .svg or .pdf."
-        )
+        raise CalibError(f"{output}: has an unknown image format. End the name in .png, .svg or .pdf.")
     sources = [Statistics.read(path) if _is_zip(path) else Table.read(path) for path in paths]
     figure = Figure(figsize=SIZES[kind], layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     if kind in ("histogram", "heatmap"):
@@ -55,8 +53,7 @@ def _draw_statistics(ax: Axes, sources: Sequence[Table | Statistics], tensor: st
     tables = [source for source in sources if isinstance(source, Table)]
     if len(statistics) != 1 or len(tables) > 1:
         raise CalibError(
-            "This plot needs one statistics file, and at most one table, which holds no distributions. "
-            "Save statistics with `calib run --stats FILE`."
+            "This plot needs one statistics file, and at most one table. Save statistics with --stats of `calib run`."
         )
     table = tables[0] if tables else None
     if tensor is None:
@@ -70,12 +67,12 @@ def _draw_tables(
 ) -> None:
     statistics = next((source for source in sources if isinstance(source, Statistics)), None)
     distinct = len({path.name for path in paths}) == len(paths)
-    # Beside a table, statistics only add the order and the peaks to its ranges. Else they stand for a table.
-    aside = kind == "ranges" and any(isinstance(source, Table) for source in sources)
+    # Statistics stand for their entropy table, unless they only add the order and the peaks to a plot of ranges.
+    only_context = kind == "ranges" and any(isinstance(source, Table) for source in sources)
     tables, labels = [], []
     for path, source in zip(paths, sources, strict=True):
         name = path.name if distinct else str(path)
-        if isinstance(source, Table) or not aside:
+        if isinstance(source, Table) or not only_context:
             tables.append(source if isinstance(source, Table) else source.table())
             labels.append(name if isinstance(source, Table) else f"{name} (entropy)")
     if kind == "scales":

@@ -1,15 +1,15 @@
-"""Numbers as people read them."""
+"""Formats numbers for people to read."""
 
 import math
 
 
 def decimal(value: float) -> str:
-    """Four digits, with an exponent only for the very large and the very small."""
+    """Four significant digits, with an exponent only for very large and very small numbers."""
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
 
 
 def factor(ratio: float) -> str:
-    """A positive ratio: '+3.2%' near 1, and 'x255' or '/15.1' far from it."""
+    """A positive ratio: '+3.2%' near 1, and '×255' or '÷15.1' far from it."""
     if ratio >= 2:
         return f"×{_three_digits(ratio)}"
     if ratio <= 0.5:
@@ -18,7 +18,7 @@ def factor(ratio: float) -> str:
 
 
 def percent(share: float) -> str:
-    """A share, in enough digits that a small one never reads as none."""
+    """A fraction as a percentage, with enough digits that a small one never reads as zero."""
     if share >= 1:
         return f"{decimal(round(100 * share, 0))}%"
     if 1e-7 <= share < 1e-6:
