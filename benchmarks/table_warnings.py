@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs="*")
     given = parser.parse_args()
-    warnings.simplefilter("ignore", calib.CalibWarning)
+    warnings.simplefilter("ignore")
     logging.getLogger("calib").setLevel(logging.ERROR)
     WORK.mkdir(exist_ok=True)
     rows, missed, verdicts = [], [], []

@@ -25,7 +25,8 @@ from calib.stats.head import find_head
 from calib.stats.statistics import Statistics
 from calib.table.table import Table
 
-Grade = Literal["severe", "moderate", "note"]
+# "risky" means that the harm may be anything from slight to total, and only a measurement can tell.
+Grade = Literal["severe", "risky", "moderate", "note"]
 # A poor SQNR is the table's fault if another range gains this much, which is one bit.
 _AVOIDABLE_DB = 6
 # A cause is severe if the noise of all its tensors adds up to an SQNR under this.
@@ -149,4 +150,4 @@ def _no_range_fits(outliers: Mapping[str, float], commands: Commands, measured: 
     if measured:
         remedy, command = "Tuning can rescale the channels, which no table can do.", commands.tune()
     remedy = f"Do not ship this table without checking its accuracy with calib eval. {remedy}"
-    return Advice("small-values", "moderate", message, remedy, command, tensors)
+    return Advice("small-values", "risky", message, remedy, command, tensors)

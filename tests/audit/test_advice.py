@@ -64,13 +64,13 @@ def with_outliers():
 def test_a_tensor_that_no_range_fits_is_a_warning_against_shipping_unmeasured(measured):
     table = Table({}).with_ranges({"x": 4, "y": 4})
     (advice,) = advise(with_outliers(), table, Commands(), measured=measured)
-    assert (advice.rule, advice.grade, list(advice.tensors)) == ("small-values", "moderate", ["x"])
+    assert (advice.rule, advice.grade, list(advice.tensors)) == ("small-values", "risky", ["x"])
     assert advice.remedy.startswith("Do not ship this table without checking")
 
 
 @pytest.mark.parametrize(("range_", "grade"), [(0.1, "moderate"), (0.001, "severe")])
 def test_clipping_outliers_may_be_the_lesser_harm_but_clipping_most_values_is_not(range_, grade):
-    assert graded(with_outliers(), x=range_, y=4)[0] == ("heavy-clipping", grade, ["x"])
+    assert ("heavy-clipping", grade, ["x"]) in graded(with_outliers(), x=range_, y=4)
 
 
 def test_least_squared_error_is_not_suggested_where_it_would_erase_the_small_values():

@@ -83,7 +83,7 @@ def test_a_bad_label_is_named_by_its_line(tmp_path, line):
 def test_a_joined_head_loses_its_scores_as_a_cache_but_not_after_export_or_tune(tmp_path, caplog):
     path, x = joined_detector(tmp_path / "m.onnx"), gaussian(100, 3, 8, 8)
     table = calib.collect(path, x).table("minmax", quantize_head=True)
-    with pytest.warns(calib.CalibWarning, match="'joined' joins .* round to zero"):
+    with pytest.warns(calib.CalibWarning, match="'joined' concatenates .* round to zero"):
         full = calib.evaluate(path, table, x, task="yolo").to_dict()
     assert full["detections_fp32"] > 100
     assert full["agreement"] == full["detections_int8"] == 0

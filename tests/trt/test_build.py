@@ -150,7 +150,7 @@ def test_a_plugin_node_needs_its_library(rtx, build, plugin_library):
         (["other.cache"], "other.cache belongs to another model"),
         (["m.cache", "--arch", "H100"], "does not build for sm_90. Choose from sm_75"),
         (["m.cache", "--useDLA", 0], "has no DLA"),
-        (["m.cache", "--trt-version", "8.6"], "only with --print-command"),
+        (["m.cache", "--trt-version", "8.6"], "only used by --print-command"),
         (["m.cache", "--shapes", "1x3x8x8"], "cannot be 1x3x8x8"),
     ],
 )

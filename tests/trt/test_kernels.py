@@ -180,8 +180,8 @@ def test_a_wrong_file_gets_one_error(cli, exported, file, text, message):
     ("words", "message"),
     [
         ("m.onnx", "the engine to write with -o"),
-        ("m.onnx -o e --profile profile.json", "--profile goes with --layer-info"),
-        ("m.onnx -o e --layer-info layers.json", "built already"),
+        ("m.onnx -o e --profile profile.json", "--profile needs --layer-info"),
+        ("m.onnx -o e --layer-info layers.json", "explains an existing engine"),
         ("--layer-info layers.json --report layers.json", "is also an input"),
         ("other.onnx --layer-info layers.json", "none of its layers is in that engine"),
     ],
