@@ -14,10 +14,24 @@ ROOT = Path(__file__).resolve().parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # What a notebook's prose promises, by its number.
 PROMISES = {
-    "1": ["TRT-100300-EntropyCalibration2", "header-version", "No findings."],
-    "2": ["heavy-clipping", "top1_int8"],
-    "3": ["The input scale is off by 255", "wasted-range", "other images: The tables are the same."],
-    "4": ["Same scales: True", "The tuned model is the most accurate: True"],
+    "1": [
+        "TRT-100300-EntropyCalibration2",
+        "header-version",
+        "No findings.",
+        "auto.cache is close to the float model.",
+    ],
+    "2": ["heavy-clipping", "auto, based on", "top1_int8"],
+    "3": [
+        "The input scale is off by 255",
+        "wasted-range",
+        "suspect.cache loses too much",
+        "other images: The tables are the same.",
+    ],
+    "4": [
+        "Same scales: True",
+        "The tuned model is the most accurate: True",
+        "tuned.onnx is close to the float model.",
+    ],
     "5": ["Both tuned models keep a cosine over 0.99: True"],
 }
 
