@@ -61,7 +61,7 @@ class Context:
         for what, names in known.items():
             if names and any(tables) and all(names.keys().isdisjoint(table) for table in tables):
                 raise CalibError(
-                    f"{origin_of(tables[0]).source or 'The table'}: shares no tensor with the {what}. "
+                    f"{origin_of(tables[0]).source or 'The table'} shares no tensor with the {what}. "
                     f"Give the {what} that it was made from."
                 )
 

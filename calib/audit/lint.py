@@ -112,7 +112,7 @@ def _check_model(model: "Model", release: Release | None, dla: bool, commands: C
     refuse_private_qdq(model, "`calib build` accepts it, and reports each layer's precision.")
     if not (dla or is_quantized(model)):
         raise CalibError(
-            f"{model.name}: has no Q/DQ nodes, so it holds no scales. Give a table and pass this file as --model, "
+            f"{model.name} has no Q/DQ nodes, so it holds no scales. Give a table and pass this file as --model, "
             "or add --dla to check the model alone."
         )
     findings = [*check_release(model, release, dla), *check_quantizers(model)]

@@ -142,7 +142,7 @@ def _explain_file(
         explanation = explain(kernels, loaded, {} if shapes == ShapeFlags() else shapes.ranges_for(loaded))
         if {layer.precision for layer in explanation.layers} == {UNKNOWN}:
             raise CalibError(
-                f"{model}: none of its layers is in that engine. Give the model that it was built from, or none."
+                f"No layer of {model} is in that engine. Give the model that it was built from, or none."
             )
     lead = f"{layer_info} describes an engine of {counted(len(kernels), 'kernel')}."
     facts = dict.fromkeys(("engine", "bytes", "builder", "route"))

@@ -80,12 +80,12 @@ def command(
 def _default_target(source: Path, origin: str, output: Path) -> str:
     if origin != "tensorrt" and output.exists() and output.samefile(source):
         raise CalibError(
-            f"{output}: would be overwritten in another format. Add --to {origin} or --to tensorrt."
+            f"{output} would be overwritten in another format. Add --to {origin} or --to tensorrt."
         )
     suggested = {".json": "json or --to ort-json", ".csv": "csv", ".flatbuffers": "ort-flatbuffers"}
     if hint := suggested.get(output.suffix.lower()):
         raise CalibError(
-            f"{output}: does not look like the name of a TensorRT calibration cache. Add --to {hint}."
+            f"{output} does not look like the name of a TensorRT calibration cache. Add --to {hint}."
         )
     return "tensorrt"
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from calib._util.files import check_writable
+from calib._util.lazy_sympy import import_onnx_ir
 from calib._util.usercode import files_behind
 from calib.cli.invocation import Invocation
 from calib.cli.next_steps import NextSteps, verdict_json
@@ -58,6 +59,7 @@ def command(
     where: DeviceOptions,
 ) -> None:
     """Measure a quantized model's accuracy against the float model. Exits with 1 if a limit is missed."""
+    import_onnx_ir()
     from calib.model.load import load_model
     from calib.runtime.engine import is_engine
     from calib.workflows.evaluate import evaluate
@@ -69,7 +71,7 @@ def command(
         raise CalibError("--sensitivity reads the data twice, so it cannot use a pipe. Save it to a file.")
     if sensitivity and is_engine(quantized):
         raise CalibError(
-            f"{quantized}: an engine's layers cannot be run alone. Give its table or Q/DQ model."
+            f"{quantized} is an engine, whose layers cannot be run alone. Give its table or Q/DQ model."
         )
     if sensitivity and float_model:
         raise CalibError("--sensitivity cannot be used with --float-model. Leave one out.")

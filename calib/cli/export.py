@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calib._util.files import check_writable
+from calib._util.lazy_sympy import import_onnx_ir
 from calib._util.text import counted
 from calib.cli.options.qdq import ExcludeLayers, FloatModel, Fp16, Precision
 from calib.cli.output import Format, FormatOption, show_result
@@ -23,6 +24,7 @@ def command(
     format: FormatOption = Format.text,
 ) -> None:
     """Write a Q/DQ model with a table's scales. TensorRT 11 needs this instead of a table."""
+    import_onnx_ir()
     from calib.workflows.export import export
 
     check_writable(output, inputs=(model, table))

@@ -36,7 +36,7 @@ def read_recipe(path: str, name: str, commands: Mapping[str, Command], typed: Va
         recipe = tomllib.loads(decode_text(read_bytes(path, _MOST_BYTES)), parse_float=Decimal)
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise CalibError(
-            f"{path}: is not TOML: {error}. Put text in quotes, and a path with backslashes in single quotes."
+            f"{path} is not TOML: {error}. Put text in quotes, and a path with backslashes in single quotes."
         ) from error
     keys = {each: _parameters(command) for each, command in commands.items()}
     sections = {key: _dashed(value) for key, value in recipe.items() if isinstance(value, dict)}

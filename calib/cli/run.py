@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from calib._util.files import check_writable, writing
+from calib._util.lazy_sympy import import_onnx_ir
 from calib._util.usercode import files_behind
 from calib._util.wildcards import matching
 from calib.bundled import demo
@@ -52,6 +53,7 @@ def command(
     deployment: DeploymentOptions,
 ) -> None:
     """Calibrate a model on your data, and write a TensorRT calibration cache (a table)."""
+    import_onnx_ir()
     import calib
     from calib.cli.invocation import Invocation
     from calib.cli.summary import summarise

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from calib._util.files import check_writable
+from calib._util.lazy_sympy import import_onnx_ir
 from calib._util.usercode import files_behind
 from calib.cli.invocation import Invocation
 from calib.cli.next_steps import NextSteps, suits_a_table, verdict_json
@@ -60,6 +61,7 @@ def command(
     where: DeviceOptions,
 ) -> None:
     """Tune ranges and weights for the most accurate INT8 or FP8 model. Exits with 1 if a limit is missed."""
+    import_onnx_ir()
     from calib.model.load import load_model
     from calib.workflows.sensitivity import sensitivity
     from calib.workflows.tune import tune
@@ -73,7 +75,8 @@ def command(
     code = files_behind(source.preprocess, source.tokenizer, *(where.plugin or ()))
     read = chain([model], loaded.weight_files, code, scoring.files, stream.source.files)
     check_writable(output, export, report, inputs=read)
-    options = choices | where.arguments() | {"max_float": max_float, "max_drop": scoring.max_drop}
+    options = choices | where.arguments()
+    options.update(max_float=max_float, max_drop=scoring.max_drop)
     result = tune(loaded, stream, exclude=exclude or (), fp16=fp16, precision=precision, **options)
     if export:
         result.model.write(export)

@@ -37,7 +37,7 @@ class CommandWithRecipe(TyperCommand):
         flags = {key: value for key, value in typed.items() if key not in names}
         ctx.default_map = given = read_recipe(typed["recipe"], ctx.info_name, commands(), flags, ctx)
         if names and names[0] not in {*typed, *given}:  # Without a model, `run` would calibrate the demo.
-            raise CalibError(f"{typed['recipe']}: has no '{names[0]}'. Add it, or type it after the command.")
+            raise CalibError(f"{typed['recipe']} has no '{names[0]}'. Add it, or type it after the command.")
 
         from_recipe = _left_to_the_recipe(arguments, typed, given)
         self.params = [each for each in self.params if each not in from_recipe]

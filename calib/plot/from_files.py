@@ -29,7 +29,7 @@ def write_plot(
     file_type = output.suffix.lower().removeprefix(".") or "png"
     # PGF would need a TeX installation.
     if file_type not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:
-        raise CalibError(f"{output}: has an unknown image format. End the name in .png, .svg or .pdf.")
+        raise CalibError(f"{output} has an unknown image format. End the name in .png, .svg or .pdf.")
     sources = [Statistics.read(path) if _is_zip(path) else Table.read(path) for path in paths]
     figure = Figure(figsize=SIZES[kind], layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     if kind in ("histogram", "heatmap"):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from calib._util.text import counted, some
-from calib.audit.figures import percent
 from calib.audit.findings import Finding
+from calib.audit.formatting import percent
 from calib.audit.names import shortened
 from calib.audit.rules.attention import FUSE_IT
 from calib.plan.spec import INT8

@@ -117,5 +117,5 @@ def test_every_command_checks_the_whole_recipe(cli, recipe, name):
 def test_mistakes_name_the_file_and_the_key(cli, recipe, text, message):
     result = cli("run", recipe(text))
     assert result.code == 2
-    assert result.err.startswith("error: project/calib.toml: ")
+    assert result.err.startswith("error: project/calib.toml")
     assert message in result.err

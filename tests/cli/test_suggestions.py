@@ -165,7 +165,7 @@ def test_a_qdq_model_that_tensorrt_rejects_leads_to_one_that_it_accepts(cli, pas
     model = onnx.load("q.onnx")
     name = next(node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear")
     zero = next(each for each in model.graph.initializer if each.name == name)
-    zero.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(zero) + np.int8(3), name))
+    zero.raw_data = bytes([3] * len(zero.raw_data))
     onnx.save(model, "q.onnx")
     rejected = cli("lint", "q.onnx", "--stats", "s.npz")
     paste(*suggested(rejected))

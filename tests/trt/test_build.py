@@ -309,7 +309,7 @@ def test_the_printed_command_never_writes_over_an_input(cli, files, engine):
 def test_older_dla_takes_no_qdq_model(cli, files, version, warns):
     calib.export("m.onnx", "m.cache", "q.onnx")
     outcome = cli("build", "q.onnx", "-o", "e", "--useDLA", 0, "--print-command", "--trt-version", version)
-    assert (outcome.code, "DLA does not take" in outcome.err) == (0, warns)
+    assert (outcome.code, "DLA does not accept" in outcome.err) == (0, warns)
 
 
 @pytest.mark.parametrize(

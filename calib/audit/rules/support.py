@@ -54,7 +54,7 @@ def private_qdq(model: Model) -> list[str]:
 def refuse_private_qdq(model: Model, remedy: str) -> None:
     if operators := private_qdq(model):
         raise CalibError(
-            f"{model.name}: is quantized with TensorRT's own {operators[0]} nodes, which calib cannot read. {remedy}"
+            f"{model.name} is quantized with TensorRT's own {operators[0]} nodes, which calib cannot read. {remedy}"
         )
 
 

@@ -51,5 +51,5 @@ class StreamOptions(PreprocessingOptions):
         )
         if not stream.source.has_images and (self.bgr or self.resize or self.size):
             name = stream.source.name
-            warn(f"{name}: arrays are fed as they are, so --bgr, --resize and --size do nothing.")
+            warn(f"{name} holds arrays, which are fed as they are, so --bgr, --resize and --size do nothing.")
         return stream

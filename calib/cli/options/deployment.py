@@ -50,7 +50,7 @@ class DeploymentOptions:
         old = read_bytes(self.nvinfer).decode(errors="replace").splitlines() if self.nvinfer.is_file() else []
         if not _keys(old) <= {*_keys(lines), "infer-dims", ""}:
             raise CalibError(
-                f"{self.nvinfer}: holds other settings, which would be lost. "
+                f"{self.nvinfer} holds other settings, which would be lost. "
                 "Name a new file, and copy its lines into your config."
             )
         return "".join(f"{line}\n" for line in lines)
