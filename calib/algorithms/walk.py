@@ -26,7 +26,7 @@ from calib.runtime.memory import bytes_in
 from calib.runtime.segments import Segments
 from calib.stream.padding import token_mask, without_padding
 
-_PATCH_VALUES = 2**26
+_PATCH_VALUES = 2**25
 _FEWEST_BATCHES = 48
 _ALWAYS_AFFORDABLE = 128
 _CHECK_EVERY = 8
@@ -52,8 +52,8 @@ class Walk:
         self._device, self._data = context.device, context.data
         self._reordered = context.validation.rules.reordered
         self._trails: list[_Trail] = []
-        # Two models run, so half of the samples cost as much as one pass over them all.
-        self._most = max(self._data.count_for(_ALWAYS_AFFORDABLE), len(self._data) // 2)
+        # Two models run, so a third of the samples costs most of a pass over them all.
+        self._most = max(self._data.count_for(_ALWAYS_AFFORDABLE), len(self._data) // 3)
         self._positions = _count_positions(
             exact, [self._data[index].feeds for index in range(min(4, len(self._data)))]
         )
@@ -152,7 +152,7 @@ def _count_positions(graph: Segments, batches: Sequence[Feeds]) -> dict[str, flo
 def _columns_wanted(node: ir.Node) -> int:
     groups, _, inputs, taps = read_matrix(node).shape
     features = inputs * taps
-    wanted = min(max(32 * features, 2048), 12288)
+    wanted = min(max(32 * features, 2048), 8192)
     return max(
-        256, min(wanted, (_PATCH_VALUES if groups == 1 else _PATCH_VALUES // 4) // (groups * features))
+        256, min(wanted, (_PATCH_VALUES if groups == 1 else _PATCH_VALUES // 2) // (groups * features))
     )
