@@ -8,13 +8,19 @@ import pytest
 
 from calib.cli.app import COMMANDS
 from tests.support import require
+from tests.support import require
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    """`page` is a path, or for the README a path and the start of a section's title."""
+    path, _, section = page.partition("#")
+    text = (ROOT / path).read_text("utf-8")
+    if path == "README.md":
+        text = next(part for part in text.split("\n## ") if part.startswith(section))
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
@@ -32,7 +38,7 @@ def run_commands(page, cli):
         assert result.code == int("exits with 1" in line), f"{line}\n{result.err}"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/getting-started.md"])
 def test_the_commands_run(page, cli, checkout):
     run_commands(page, cli)
 
@@ -44,7 +50,9 @@ def test_the_detector_guide_runs(cli, checkout, data):
             (folder := Path(kind, "train" if number % 2 else "val")).mkdir(parents=True, exist_ok=True)
             (folder / file.name).symlink_to(file)
     Path("data.yaml").write_text("train: images/train\nval: images/val\nnc: 80\n")
-    run_commands("docs/detectors.md", cli)
+    run_commands("README.md#A YOLO", cli)
+    assert "mAP" in Path("yolo.html").read_text("utf-8")
+    run_commands("docs/guides/detectors.md", cli)
     assert "network-mode=1" in Path("nvinfer.txt").read_text()
 
 
@@ -57,7 +65,8 @@ def test_the_transformer_guide_runs(cli, checkout, data, minilm):
     ]
     Path("sentences.txt").write_text("\n".join(sentences[:40]), "utf-8")
     Path("other-sentences.txt").write_text("\n".join(sentences[40:]), "utf-8")
-    run_commands("docs/transformers.md", cli)
+    run_commands("README.md#A Hugging Face", cli)
+    run_commands("docs/guides/transformers.md", cli)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
@@ -67,8 +76,23 @@ def test_the_python_runs(page, checkout, tmp_path):
     assert (tmp_path / "fashion.cache").read_text().startswith("TRT-")
 
 
-def test_the_readmes_diff_is_what_calib_prints(cli, checkout):
-    (session,) = blocks("README.md", "console")
+def test_the_pytorch_example_runs(checkout, capsys):
+    require("onnxscript"), require("IPython")
+    torch = require("torch")
+    torch.manual_seed(0)
+    nn, data = torch.nn, torch.utils.data
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10))
+    images = torch.randn(48, 3, 8, 8)
+    loader = data.DataLoader(data.TensorDataset(images, module(images).argmax(1)), 16)
+    (source,) = blocks("README.md#A PyTorch", "python")
+    exec(source, {"module": module, "loader": loader, "val_loader": loader})
+    assert "Evaluation on 48 samples" in capsys.readouterr().out
+    assert Path("model.cache").read_text().startswith("TRT-")
+
+
+def test_the_guides_diff_is_what_calib_prints(cli, checkout):
+    run_commands("README.md", cli)
+    (session,) = blocks("docs/guides/getting-started.md", "console")
     printed = ""
     for command in re.findall(r"^\$ calib (.*)", session, re.MULTILINE):
         printed = cli(*shlex.split(command.removesuffix("> /dev/null"))).out

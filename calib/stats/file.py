@@ -1,4 +1,4 @@
-"""The statistics file: an `.npz` that NumPy alone can open. docs/statistics.md describes it."""
+"""The statistics file: an `.npz` that NumPy alone can open. docs/formats.md describes it."""
 
 import json
 import math

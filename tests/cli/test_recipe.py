@@ -36,7 +36,7 @@ def preprocessing(path="project/s.npz"):
 
 
 def test_the_manuals_recipe_runs(cli, tmp_path, monkeypatch):
-    text = (ROOT / "docs/recipes.md").read_text()
+    text = (ROOT / "docs/commands.md").read_text()
     (tmp_path / "datasets").symlink_to(ROOT / "datasets")
     (tmp_path / "calib.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
