@@ -8,7 +8,6 @@ import pytest
 
 from calib.cli.app import COMMANDS
 from tests.support import require
-from tests.support import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -19,7 +19,7 @@ _HEADER_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArrayHeader:
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -53,14 +53,14 @@ def open_npz(file: IO[bytes], name: PathLike) -> zipfile.ZipFile:
     return archive
 
 
-def read_layout(file: IO[bytes], size: int, name: PathLike) -> Layout:
+def read_layout(file: IO[bytes], size: int, name: PathLike) -> ArrayHeader:
     """Read the header of an `.npy` of `size` bytes, and leave `file` at its first value."""
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     # NumPy reads a header of any claimed length before it checks that length.
     length = file.read(2 if is_first_version else 4)
     header = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _HEADER_BYTES)))
     read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    layout = Layout(*read(header))
+    layout = ArrayHeader(*read(header))
     if layout.dtype.hasobject:
         raise CalibError(f"{name} holds pickled objects, which could run code. Save plain arrays instead.")
     if min(layout.shape, default=0) < 0 or file.tell() + layout.nbytes > size:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib._util.jit import compiled
-from calib.metrics.boxes import Boxes, overlaps
+from calib.metrics.boxes import Boxes, iou
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # The least and the greatest area, in the image's own pixels.
@@ -17,7 +17,7 @@ MISS, HIT, IGNORED = range(3)
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     """An image's ground truth. Boxes marked in `crowds` are ignored, whether they are found or missed."""
 
     boxes: Boxes
@@ -25,7 +25,7 @@ class Truth:
     crowds: np.ndarray
 
     @classmethod
-    def of(cls, boxes: Boxes) -> "Truth":
+    def of(cls, boxes: Boxes) -> "GroundTruth":
         return cls(boxes, boxes.areas, np.zeros(len(boxes), bool))
 
     def counts(self, size: tuple[float, float]) -> np.ndarray:
@@ -34,10 +34,10 @@ class Truth:
 
 
 def match(
-    found: Boxes, truth: Truth, iou_thresholds: np.ndarray, size: tuple[float, float] = ANY_SIZE
+    found: Boxes, truth: GroundTruth, iou_thresholds: np.ndarray, size: tuple[float, float] = ANY_SIZE
 ) -> np.ndarray:
     """MISS, HIT or IGNORED for each box, at each IoU threshold. Higher scores are matched first."""
-    pairs = overlaps(found, truth.boxes, truth.crowds) * (found.classes[:, None] == truth.boxes.classes)
+    pairs = iou(found, truth.boxes, truth.crowds) * (found.classes[:, None] == truth.boxes.classes)
     outcomes = np.full((len(iou_thresholds), len(found)), MISS, np.int8)
     outcomes[:, (found.areas < size[0]) | (found.areas > size[1])] = IGNORED
     _match_greedily(
@@ -50,7 +50,7 @@ class AveragePrecision:
     """The AP of one model's detections. `classes` are those that have objects, `counts` how many."""
 
     def __init__(
-        self, found: Sequence[Boxes], truths: Sequence[Truth], size: tuple[float, float] = ANY_SIZE
+        self, found: Sequence[Boxes], truths: Sequence[GroundTruth], size: tuple[float, float] = ANY_SIZE
     ) -> None:
         wanted = [truth.boxes.classes[truth.counts(size)] for truth in truths]
         self.classes, self._wanted, self.counts = np.unique(

@@ -12,8 +12,8 @@ import numpy as np
 
 from calib._util.files import decode_text, read_bytes, text_lines
 from calib.errors import CalibError
-from calib.metrics.average_precision import Truth
-from calib.metrics.boxes import Boxes, from_centres, overlaps
+from calib.metrics.average_precision import GroundTruth
+from calib.metrics.boxes import Boxes, from_centres, iou
 from calib.metrics.layouts.layout import Size
 
 NOTHING = Boxes(np.zeros((0, 4)), np.zeros(0, int), np.zeros(0))
@@ -27,16 +27,16 @@ class YoloLabels:
     def __init__(self, path: Path, file_of: Callable[[str], Path | None] | None = None) -> None:
         self.path, self._file_of = path, file_of or self._search
 
-    def of(self, image: str, size: Size) -> tuple[Truth, Size] | None:
+    def of(self, image: str, size: Size) -> tuple[GroundTruth, Size] | None:
         """The image's objects, in pixels of the size that comes with them. None if it has no entry."""
         path = self._file_of(image)
         if path is None or not path.is_file():
             return None
-        return Truth.of(read_labels(path).moved(np.flip(size), np.zeros(2))), size
+        return GroundTruth.of(read_labels(path).moved(np.flip(size), np.zeros(2))), size
 
     def numbered(
-        self, truths: Sequence[Truth], found: Sequence[Boxes]
-    ) -> tuple[Sequence[Truth], dict[int, str]]:
+        self, truths: Sequence[GroundTruth], found: Sequence[Boxes]
+    ) -> tuple[Sequence[GroundTruth], dict[int, str]]:
         """The objects under the model's own class numbers, and the names of those."""
         return truths, {}
 
@@ -78,24 +78,24 @@ class CocoLabels:
         # The file may name folders that the images have been moved out of.
         self._images = {name: each[0] for name, each in by_name.items() if len(each) == 1} | self._images
 
-    def of(self, image: str, size: Size) -> tuple[Truth, Size] | None:
+    def of(self, image: str, size: Size) -> tuple[GroundTruth, Size] | None:
         entry = next((self._images[tail] for tail in _tails(image) if tail in self._images), None)
         if entry is None:
             return None
         rows, stated = entry
         boxes = Boxes(rows[:, :4], rows[:, 4].astype(int), np.ones(len(rows)))
-        return Truth(boxes, rows[:, 5], rows[:, 6] > 0), stated
+        return GroundTruth(boxes, rows[:, 5], rows[:, 6] > 0), stated
 
     def numbered(
-        self, truths: Sequence[Truth], found: Sequence[Boxes]
-    ) -> tuple[Sequence[Truth], dict[int, str]]:
+        self, truths: Sequence[GroundTruth], found: Sequence[Boxes]
+    ) -> tuple[Sequence[GroundTruth], dict[int, str]]:
         """Models number categories by position, by id, or by id - 1. The float model's detections show which."""
         ids = np.array(sorted(self._names), int)
         numberings = np.array([np.arange(len(ids)), ids, ids - 1])
         places = [np.searchsorted(ids, truth.boxes.classes) for truth in truths]
         votes = np.zeros(len(numberings))
         for boxes, truth, place in zip(found, truths, places, strict=True):
-            rows, columns = np.nonzero(overlaps(boxes, truth.boxes) >= 0.5)
+            rows, columns = np.nonzero(iou(boxes, truth.boxes) >= 0.5)
             votes += (numberings[:, place[columns]] == boxes.classes[rows]) @ boxes.scores[rows]
         numbers = numberings[votes.argmax()]
         return [

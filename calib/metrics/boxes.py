@@ -1,4 +1,4 @@
-"""Boxes, their overlaps, and non-maximum suppression."""
+"""Boxes, their IoU, and non-maximum suppression."""
 
 from dataclasses import dataclass, replace
 
@@ -58,7 +58,7 @@ def suppress(found: Boxes, overlap: float, most: int) -> Boxes:
     return found[kept[: _suppress(found.corners, found.classes, overlap, kept)]]
 
 
-def overlaps(some: Boxes, others: Boxes, crowds: np.ndarray | bool = False) -> np.ndarray:
+def iou(some: Boxes, others: Boxes, crowds: np.ndarray | bool = False) -> np.ndarray:
     """Every pair's intersection over union. As in COCO, with a crowd it is over the first box's area."""
     a, b = some.corners[:, None], others.corners[None]
     sides = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from calib._util.text import counted
 from calib.errors import CalibError
-from calib.metrics.average_precision import HIT, SIZES, AveragePrecision, Truth, match
+from calib.metrics.average_precision import HIT, SIZES, AveragePrecision, GroundTruth, match
 from calib.metrics.box_labels import NOTHING
 from calib.metrics.boxes import Boxes, suppress
 from calib.metrics.comparison import Change, Comparison
@@ -36,14 +36,14 @@ class Detection:
         self._names = dict(rules.class_names)
         self._fp32: list[Boxes] = []
         self._int8: list[Boxes] = []
-        self._truths: list[Truth] = []
+        self._truths: list[GroundTruth] = []
         self._found = self._found_int8 = self._kept = self._labelled = 0
 
     def add(self, pair: Comparison) -> Change:
         geometry, least = pair.geometry, min(self._confidence, _MIN_CONFIDENCE)
         both = [self._layout.read(outputs, geometry.canvas, least) for outputs in (pair.fp32, pair.int8)]
         entry = self._labels.of(pair.sample.name, geometry.original) if self._labels else None
-        truth, size = entry or (Truth.of(NOTHING), geometry.original)
+        truth, size = entry or (GroundTruth.of(NOTHING), geometry.original)
         self._labelled += entry is not None
         self._truths.append(truth)
         for found, boxes in zip((self._fp32, self._int8), both, strict=True):
@@ -53,15 +53,15 @@ class Detection:
         reference, quantized = (
             self._suppressed(boxes.above(self._confidence), *_DEPLOYED_NMS) for boxes in both
         )
-        is_kept = match(reference, Truth.of(quantized), _KEPT_IOU)[0] == HIT
-        is_old = match(quantized, Truth.of(reference), _KEPT_IOU)[0] == HIT
+        is_kept = match(reference, GroundTruth.of(quantized), _KEPT_IOU)[0] == HIT
+        is_matched = match(quantized, GroundTruth.of(reference), _KEPT_IOU)[0] == HIT
         self._found += len(reference)
         self._found_int8 += len(quantized)
         self._kept += int(is_kept.sum())
         return Change(
-            float(reference.scores[~is_kept].sum() + quantized.scores[~is_old].sum()),
+            float(reference.scores[~is_kept].sum() + quantized.scores[~is_matched].sum()),
             pair.sample,
-            f"{(~is_kept).sum()} of {counted(len(reference), 'detection')} lost, {(~is_old).sum()} new",
+            f"{(~is_kept).sum()} of {counted(len(reference), 'detection')} lost, {(~is_matched).sum()} new",
             (_on_image(reference, geometry, (1, 1)), _on_image(quantized, geometry, (1, 1))),
         )
 
@@ -111,9 +111,9 @@ class Detection:
         }
 
     @cached_property
-    def _wanted(self) -> Sequence[Truth]:
+    def _ground_truth(self) -> Sequence[GroundTruth]:
         if not self._labels:
-            return [Truth.of(boxes[boxes.areas > 0].above(self._confidence)) for boxes in self._fp32]
+            return [GroundTruth.of(boxes[boxes.areas > 0].above(self._confidence)) for boxes in self._fp32]
         if not self._labelled:
             raise CalibError(
                 f"{self._labels.path} holds labels for none of the images. {self._labels.remedy}"
@@ -131,7 +131,7 @@ class Detection:
         return [each.table() for each in self._precisions]
 
     def _measure(self, *size: tuple[float, float]) -> list[AveragePrecision]:
-        return [AveragePrecision(found, self._wanted, *size) for found in (self._fp32, self._int8)]
+        return [AveragePrecision(found, self._ground_truth, *size) for found in (self._fp32, self._int8)]
 
     def _suppressed(self, boxes: Boxes, overlap: float, most: int) -> Boxes:
         return suppress(boxes, overlap, most) if self._layout.needs_nms else boxes[:most]

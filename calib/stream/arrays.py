@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib._util.files import reading
-from calib._util.npz import Layout, numpy_errors, open_npz, read_layout
+from calib._util.npz import ArrayHeader, numpy_errors, open_npz, read_layout
 from calib._util.zip_member import ZipMember
 from calib.errors import CalibError
 from calib.stream.sample import Label, Load, Local, Sample, failing, label_in
@@ -26,7 +26,7 @@ class _Array:
 
     path: Path
     name: str
-    layout: Layout
+    layout: ArrayHeader
     start: int
     member: ZipMember | None = None
 

@@ -116,7 +116,7 @@ class BatchStream:
         if feeds is None and (entry := next(self._decoded(), None)):
             self._held, feeds = entry, entry.feeds
         if feeds is None:
-            raise CalibError(f"{self.source.name}: no samples are left, so there are no dims. Call reset().")
+            raise CalibError(f"{self.source.name} has no samples left to take dims from. Call reset().")
         return (self.batch_size, *next(iter(feeds.values())).shape[1:])
 
     def reset(self, first_batch: int = 0) -> None:
@@ -164,7 +164,7 @@ class BatchStream:
         for spec in inputs:
             if spec.dtype.kind not in "biuf":
                 raise CalibError(
-                    f"ONNX Runtime cannot be given the input {spec}. Export the model in float32."
+                    f"The input {spec} has a type that calib cannot feed to ONNX Runtime. Export the model in float32."
                 )
         stream = copy.copy(self)
         stream.feeder = replace(self.feeder, inputs=tuple(inputs))

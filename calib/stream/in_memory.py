@@ -32,8 +32,8 @@ class InMemoryArrays(Source):
     @property
     def possible_counts(self) -> tuple[int | None, ...]:
         # Without the model, it is not known which of a tuple's arrays are inputs.
-        is_open = not self._inputs and any(isinstance(item, list | tuple) for item in self._items)
-        return (None,) if is_open else (self.count, len(self._items))
+        is_unknown = not self._inputs and any(isinstance(item, list | tuple) for item in self._items)
+        return (None,) if is_unknown else (self.count, len(self._items))
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "InMemoryArrays":
         return InMemoryArrays(self._items, inputs)
@@ -131,7 +131,7 @@ def _is_several(given: Any) -> bool:
 
 
 def _inputs_and_targets(given: Any, inputs: int) -> tuple[Any, Any]:
-    """Takes apart `(x, y)`, where x may be a dict or a tuple, and `(x1, x2, y)`."""
+    """Splits `(x, y)`, where x may be a dict or a tuple, and `(x1, x2, y)`."""
     if isinstance(given, list | tuple) and len(given) > 1:
         *first, last = given
         if len(first) == 1 and (isinstance(first[0], Mapping) or _is_several(first[0])):

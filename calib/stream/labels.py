@@ -59,7 +59,7 @@ class Labels:
                 if self._is_renamed(parts[: -name.count("/") - 1], moved):
                     folder, label = next(iter(moved.items()))
                     warn(
-                        f"{self._source}: its folder '{folder}' is not the data's, so names are matched without it."
+                        f"{self._source}: the data is not in '{folder}', so names are matched without that folder."
                     )
                     return label
                 break

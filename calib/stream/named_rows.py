@@ -66,7 +66,7 @@ class NamedRows:
             lines = islice(enumerate(self._lines, start=1), self._header_line, None)
             yield from (_plain(number, line) for number, line in lines if line.strip(f'{_SEPARATORS}"\n'))
             return
-        rows = csv_rows(self._remembered(), self._delimiter, self._path)
+        rows = csv_rows(self._lines_noting_latest(), self._delimiter, self._path)
         body = ((number, cells, self._latest) for number, cells in rows if number > self._header_line)
         for row, following in pairwise(chain(body, [None])):
             if row and not following and titles.is_totals(row[1]) and not self._names_a_file(row[2]):
@@ -100,7 +100,7 @@ class NamedRows:
         if row.text and not row.is_comment:
             notify(f"{self._path}, line {row.number} is skipped as a {kind}: {row.text[:80]}")
 
-    def _remembered(self) -> Iterator[str]:
+    def _lines_noting_latest(self) -> Iterator[str]:
         for line in self._lines:
             self._latest = line
             yield line

@@ -1,4 +1,4 @@
-"""One sample, not yet decoded."""
+"""Samples, and the functions that load them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Load = Callable[[], Content]
 
 @dataclass(frozen=True)
 class Sample:
-    """It pickles, so that another process can decode it.
+    """A sample that is not yet decoded. It can be pickled, so that another process can decode it.
 
     `position` is its place in the data, and `index` its place among those chosen, over all shards. In a pipe or
     an iterable, `digest` is a digest of all the data up to here.

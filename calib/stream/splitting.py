@@ -35,7 +35,7 @@ class Reading:
 
 @dataclass
 class Splitter:
-    """Reads the files or items of one source. `is_alone` says that there is only one."""
+    """Splits each file or item of one source into samples. `is_alone` is true if the source has only one."""
 
     inputs: Sequence[InputSpec]
     is_alone: bool
@@ -78,9 +78,9 @@ class Splitter:
         self._lengths.add(shape[0])
         if kinds == {"unknown"}:
             if len(shape) < 4 and len(self._lengths) > 2:  # Only the last batch may differ in length.
-                raise CalibError(self._both_readings(shape, name))
+                raise CalibError(self._ambiguity(shape, name))
             if len(shape) < 4 and is_first and not self.is_alone and not fixed_batch(self.inputs):
-                notify(f"{self._both_readings(shape, name)} Each row is read as one sample.")
+                notify(f"{self._ambiguity(shape, name)} Each row is read as one sample.")
             return False
         if not self.is_alone or fixed_batch(self.inputs):
             if is_first:
@@ -90,11 +90,11 @@ class Splitter:
                 )
             return True
         if "pooled" in kinds:
-            raise CalibError(self._both_readings(shape, name))
-        notify(f"{self._both_readings(shape, name)} It is read as {shape[0]:,} samples.")
+            raise CalibError(self._ambiguity(shape, name))
+        notify(f"{self._ambiguity(shape, name)} It is read as {shape[0]:,} samples.")
         return False
 
-    def _both_readings(self, shape: Shape, name: str) -> str:
+    def _ambiguity(self, shape: Shape, name: str) -> str:
         return (
             f"{name} has the shape {shape_text(shape)}, which fits the input {self.inputs[0]} both as "
             f"{shape[0]:,} samples and as one sample. Add an axis to choose: x[:, None] is one sample per row, "

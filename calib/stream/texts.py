@@ -166,13 +166,13 @@ def _text_columns(columns: Columns, path: Path) -> list[int]:
     for titles in _TEXT_TITLES:
         if set(titles) <= set(keys):
             return [keys.index(title) for title in titles]
-    worded = [
+    textual = [
         column
         for column in range(len(columns))
         if not columns.is_label(column) and not all(map(is_number, columns.cells(column)))
     ]
-    sentences = [each for each in worded if any(cell.count(" ") > 1 for cell in columns.cells(each))]
-    found = sentences or worded
+    sentences = [each for each in textual if any(cell.count(" ") > 1 for cell in columns.cells(each))]
+    found = sentences or textual
     if len(found) != 1:
         raise CalibError(
             f"{path}: it is not clear which column is the text. Its columns are {columns.listed()}. "

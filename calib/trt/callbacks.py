@@ -137,12 +137,12 @@ def algorithm_of(table: Table) -> str:
     return algorithm if algorithm in _BASES else ENTROPY2
 
 
-def _derive(trt: Any, algorithm: str, behaviour: Any, *arguments: object) -> Any:
+def _derive(trt: Any, algorithm: str, callbacks: Any, *arguments: object) -> Any:
     base = getattr(trt, _BASES[algorithm])
 
-    class Calibrator(behaviour, base):  # type: ignore[misc, valid-type]
+    class Calibrator(callbacks, base):  # type: ignore[misc, valid-type]
         def __init__(self) -> None:
             base.__init__(self)
-            behaviour.__init__(self, *arguments)
+            callbacks.__init__(self, *arguments)
 
     return Calibrator()

@@ -65,15 +65,15 @@ def _check_attention(engine: "Explanation") -> Iterator[Finding]:
 def _check_others(engine: "Explanation") -> Iterator[Finding]:
     working = [each for each in engine.kernels if each.role != "reformat"]
     others = [each for each in engine.with_role("other") if each.precision != UNKNOWN]
-    wide = [each for each in working if each.precision == "fp32"]
+    in_fp32 = [each for each in working if each.precision == "fp32"]
     has_float16 = any(each.precision in ("fp16", "bf16") for each in engine.kernels)
     # With FP16 allowed, a few sums and the outputs rightly stay in FP32.
-    if wide and (not has_float16 or 2 * len(wide) > max(len(others), 2)):
+    if in_fp32 and (not has_float16 or 2 * len(in_fp32) > max(len(others), 2)):
         yield Finding(
             "fp32-rest",
-            "info" if (engine.time_share(wide) or 1) < _NOTABLE else "warning",
+            "info" if (engine.time_share(in_fp32) or 1) < _NOTABLE else "warning",
             None,
-            f"{_some_of(engine, wide)} in FP32, which moves twice the data of FP16.",
+            f"{_kernels_run(engine, in_fp32)} in FP32, which moves twice the data of FP16.",
             "Build with --fp16. TensorRT 11 and TensorRT-RTX need a float16 model, which `calib build --fp16` makes.",
         )
 
@@ -85,7 +85,7 @@ def _check_reformats(engine: "Explanation") -> Iterator[Finding]:
             "reformats",
             "warning" if (engine.time_share(reformats) or 0) >= _NOTABLE else "info",
             None,
-            f"{_some_of(engine, reformats)} only to reformat or requantize: {some(slowest, 2)}.",
+            f"{_kernels_run(engine, reformats)} only to reformat or requantize: {some(slowest, 2)}.",
             "Those at the inputs and outputs are normal. For the others, `calib lint` finds float layers between "
             "quantized ones, broken fusions and unshared scales.",
         )
@@ -97,14 +97,14 @@ def _check_opaque(engine: "Explanation") -> Iterator[Finding]:
             "opaque-blocks",
             "info",
             None,
-            f"{_some_of(engine, opaque)} whole subgraphs that TensorRT does not describe, so their layers "
+            f"{_kernels_run(engine, opaque)} whole subgraphs that TensorRT does not describe, so their layers "
             "are counted under the subgraph's input type.",
             "For DLA, `calib lint --dla` lists the layers that split the engine or leave INT8.",
         )
 
 
-def _some_of(engine: "Explanation", kernels: Sequence[Kernel]) -> str:
-    """'3 of 40 kernels, with 12% of the time, run'."""
+def _kernels_run(engine: "Explanation", kernels: Sequence[Kernel]) -> str:
+    """'3 of 40 kernels, with 12% of the time, run', to start a sentence."""
     share = engine.time_share(kernels)
     time = "" if share is None else f", with {percent(share)} of the time,"
     return (

@@ -57,8 +57,8 @@ class ShapeFlags:
                 ranges[name] = _checked(name, ShapeRange(*shapes, are_values=name in wanted))
                 if self.for_dla and len(set(shapes)) > 1:
                     raise CalibError(
-                        f"DLA takes no range of shapes, and '{name}' goes from {spelled(shapes[0])} to "
-                        f"{spelled(shapes[2])}. Give --shapes alone, or drop --useDLA."
+                        f"DLA takes no range of shapes, and '{name}' goes from {format_shape(shapes[0])} to "
+                        f"{format_shape(shapes[2])}. Give --shapes alone, or drop --useDLA."
                     )
         return ranges
 
@@ -76,7 +76,7 @@ class ShapeFlags:
         return [_parse(texts, inputs) for texts in (self.smallest, self.usual, self.largest)]
 
 
-def spelled(shape: Shape) -> str:
+def format_shape(shape: Shape) -> str:
     return "x".join("?" if size == DYNAMIC else str(size) for size in shape)
 
 
@@ -117,7 +117,7 @@ def _fitting(name: str, shape: Shape, declared: Shape, is_shape: bool) -> Shape:
     )
     if not fits:
         raise CalibError(
-            f"The input '{name}' is {spelled(declared)}, so it cannot be {spelled(shape)}. "
+            f"The input '{name}' is {format_shape(declared)}, so it cannot be {format_shape(shape)}. "
             "Give every axis, and change only those marked ?."
         )
     return shape
@@ -126,7 +126,7 @@ def _fitting(name: str, shape: Shape, declared: Shape, is_shape: bool) -> Shape:
 def _needs_values(name: str, count: int) -> CalibError:
     return CalibError(
         f"The input '{name}' is a shape tensor, so an engine needs its {counted(count, 'value')}. "
-        f"Fill in --shapes {name}:{spelled((DYNAMIC,) * count)}."
+        f"Fill in --shapes {name}:{format_shape((DYNAMIC,) * count)}."
     )
 
 
@@ -135,8 +135,8 @@ def _default(name: str, declared: Shape, is_shape: bool) -> Shape:
         raise _needs_values(name, len(declared))
     if DYNAMIC in declared[1:]:
         raise CalibError(
-            f"The input '{name}' is {spelled(declared)}, and an engine needs its size. "
-            f"Fill in --shapes {name}:{spelled(declared)}."
+            f"The input '{name}' is {format_shape(declared)}, and an engine needs its size. "
+            f"Fill in --shapes {name}:{format_shape(declared)}."
         )
     notify(f"Building for batches of 1 in '{name}'. Use --shapes and --max-shapes for other sizes.")
     return (1, *declared[1:])
@@ -146,11 +146,11 @@ def _checked(name: str, shapes: ShapeRange) -> ShapeRange:
     smallest, usual, largest = shapes.smallest, shapes.usual, shapes.largest
     if 0 in usual and not shapes.are_values:
         raise CalibError(
-            f"The input '{name}' would be empty at {spelled(usual)}. Give --shapes sizes of 1 or more."
+            f"The input '{name}' would be empty at {format_shape(usual)}. Give --shapes sizes of 1 or more."
         )
     if not all(low <= middle <= high for low, middle, high in zip(smallest, usual, largest, strict=True)):
         raise CalibError(
-            f"The shapes of '{name}' are out of order: {spelled(smallest)}, {spelled(usual)}, "
-            f"{spelled(largest)}. No axis may shrink from --min-shapes to --shapes to --max-shapes."
+            f"The shapes of '{name}' are out of order: {format_shape(smallest)}, {format_shape(usual)}, "
+            f"{format_shape(largest)}. No axis may shrink from --min-shapes to --shapes to --max-shapes."
         )
     return shapes

@@ -12,7 +12,7 @@ from calib.table.header import make_header, parse_version
 from calib.table.table import origin_of
 from calib.trt.creators import DYNAMIC_ENTRY
 from calib.trt.routes import Build, Route
-from calib.trt.shapes import Shape, ShapeFlags, spelled
+from calib.trt.shapes import Shape, ShapeFlags, format_shape
 
 
 def shell_line(build: Build) -> str:
@@ -81,7 +81,7 @@ def _shape_words(flags: ShapeFlags, model: Model) -> list[str]:
 
 def _entry(name: str, shape: Shape) -> str:
     """trtexec wants a name that holds a colon in quotes."""
-    return f"'{name}':{spelled(shape)}" if ":" in name else f"{name}:{spelled(shape)}"
+    return f"'{name}':{format_shape(shape)}" if ":" in name else f"{name}:{format_shape(shape)}"
 
 
 def _library_flag(path: PathLike) -> str:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calib.metrics.average_precision import SIZES, AveragePrecision, Truth
+from calib.metrics.average_precision import SIZES, AveragePrecision, GroundTruth
 from calib.metrics.box_labels import read_labels
 from calib.metrics.boxes import Boxes, candidates, from_centres, suppress
 from calib.metrics.intervals import bootstrap_interval
@@ -20,7 +20,7 @@ def scenes(data):
         classes = np.where(random.random(len(near)) < 0.1, random.integers(0, 80, len(near)), near.classes)
         scores = np.sort(random.random(len(near)).round(2))[::-1]
         founds.append(Boxes(near.corners + sizes * random.normal(0, 0.07, sizes.shape), classes, scores))
-        truths.append(Truth(boxes, 0.7 * boxes.areas, random.random(len(boxes)) < 0.1))
+        truths.append(GroundTruth(boxes, 0.7 * boxes.areas, random.random(len(boxes)) < 0.1))
     return founds, truths
 
 

@@ -70,7 +70,7 @@ def test_labels_need_no_names(folder, text):
 def test_names_under_a_folder_since_renamed(folder, old):
     text = f"{old}cat.pgm,3\n{old}dog.pgm,4\n"
     assert read(folder, text) == [3, 4]
-    with pytest.warns(CalibWarning, match="is not the data's"):
+    with pytest.warns(CalibWarning, match="the data is not in"):
         assert read(folder, text, as_list=False) == [3, 4]
 
 

@@ -72,7 +72,7 @@ def _recognise(output: str, transposed: bool, examples: Sequence[Example]) -> Jo
     if coding == "centres" and not layout.are_sizes(boxes):
         return None
     in_fractions = layout.are_fractions(boxes)
-    if in_fractions and _are_more_scores(rows):
+    if in_fractions and _are_all_scores(rows):
         return None
     if (
         not (per_cell or transposed)
@@ -103,7 +103,7 @@ def _are_offsets(boxes: np.ndarray, size: Size) -> bool:
     )
 
 
-def _are_more_scores(rows: np.ndarray) -> bool:
+def _are_all_scores(rows: np.ndarray) -> bool:
     """Whether the first four columns are probabilities like the rest, as for each step of a text or a sound."""
     used = rows[rows[:, :4].any(1)]
     return bool(np.median(used[:, :2]) < 0.1) or np.allclose(used.sum(1), 1, atol=1e-2)
