@@ -14,17 +14,13 @@ from calib.errors import CalibError, warn
 from calib.model.load import load_model
 from calib.model.model import Model
 from calib.model.saving import save
-from calib.plan.read_qdq import read_qdq
-from calib.plan.write_qdq import write_qdq
 from calib.table.table import Table, origin_of
 from calib.table.targets import FP8_COMPUTE_CAPABILITY, Feature, Release
 from calib.trt.builder import Engine, Settings, build_engine
 from calib.trt.explain import Explanation, explain
 from calib.trt.reuse import check_reusable, warn_of_erased_scores
 from calib.workflows.export import export
-from calib.workflows.float16 import float16_model, narrowed
-from calib.workflows.prepare import FLOAT16_OPSET, at_opset
-from calib.workflows.reference import Reference
+from calib.workflows.float16 import float16_model
 
 
 class Route(str, Enum):
@@ -114,26 +110,10 @@ def _model_to_parse(build: Build, scratch: Path) -> Path:
     if build.table is not None and build.route is Route.EXPORT:
         export(build.model, build.table, scratch, fp16=build.settings.fp16)
     elif build.route is Route.FLOAT16:
-        save(_in_float16(build.model).ir, scratch)
+        save(float16_model(build.model).ir, scratch)
     else:
         return Path(build.model.name)
     return scratch
-
-
-def _in_float16(model: Model) -> Model:
-    """Q/DQ nodes are removed and inserted again, since a layer that mixes types runs in float."""
-    support.refuse_private_qdq(model, "Drop --fp16, or export it in float16.")
-    if not model.has_qdq:
-        return float16_model(model)
-    if fault := next(support.check_quantizers(model), None):
-        raise CalibError(
-            f"{model.name}: TensorRT cannot take '{fault.tensor}'. {fault.message} {fault.remedy}"
-        )
-    stripped, plan = read_qdq(model)
-    reference = Reference.on_generated_inputs(stripped, {})
-    result, nodes = narrowed(at_opset(reference, FLOAT16_OPSET), reference, {})
-    write_qdq(result.ir.graph, plan, nodes)
-    return result
 
 
 def _check_target(build: Build, features: set[Feature]) -> None:

@@ -61,12 +61,12 @@ def export(
         notify(f"The head stays in float: {finding.message}")
     if not reference.examples:
         warn(
-            f"{original.name}: runs on no input that calib could generate, so it is unchecked that the written model "
-            "computes the same. Check it with calib eval."
+            f"{original.name} runs on no input that calib could generate, so it is unchecked whether the written "
+            "model computes the same results. Check it with calib eval."
         )
     if is_transformer(plan.layers):
         notify(
-            f"{original.name} is a transformer, which a table's ranges alone seldom serve well. "
+            f"{original.name} is a transformer, and a table's ranges alone are seldom accurate for one. "
             "For an accurate model, use calib tune with --export."
         )
     if needs := requirements(fp8=format is FP8, fp16=fp16):
@@ -82,4 +82,4 @@ def _tell_of_float_layers(source: str, plan: Plan) -> None:
         notify(f"Leaving {blocks} in float. For '{unfused[0].name}', {unfused[0].obstacle}.")
     if names := [layer.name for layer in floats if layer not in unfused]:
         first = f"For '{names[0]}', {plan.float_layers[names[0]]}."
-        warn(f"{source}: left {counted(len(names), 'layer')} in float: {some(names, 3)}. {first}")
+        warn(f"{source}: calib left {counted(len(names), 'layer')} in float: {some(names, 3)}. {first}")

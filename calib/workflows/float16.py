@@ -6,10 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from calib._util.text import counted, some
+from calib.audit.rules.support import check_quantizers, refuse_private_qdq
 from calib.errors import CalibError, notify
 from calib.graph.passes.float16 import LARGEST, MASK_SIZE, to_float16
 from calib.graph.queries import name_of, nodes_for, producers, writes
 from calib.model.model import Model
+from calib.plan.plan import Plan
+from calib.plan.read_qdq import read_qdq
+from calib.plan.write_qdq import write_qdq
 from calib.table.scale import range_of
 from calib.workflows.prepare import FLOAT16_OPSET, at_opset
 from calib.workflows.reference import FLOAT16_TOLERANCE, Reference
@@ -20,9 +24,20 @@ _ATTEMPTS = 6
 
 
 def float16_model(model: Model) -> Model:
-    """The user's model in float16, checked on generated inputs."""
-    reference = Reference.on_generated_inputs(model, {})
-    return narrowed(at_opset(reference, FLOAT16_OPSET), reference, {})[0]
+    """The user's model in float16, checked on generated inputs.
+
+    Its Q/DQ nodes are removed and inserted again, since a layer that mixes types runs in float.
+    """
+    refuse_private_qdq(model, "Drop --fp16, or export it in float16.")
+    if fault := next(check_quantizers(model), None):
+        raise CalibError(
+            f"{model.name}: TensorRT cannot take '{fault.tensor}'. {fault.message} {fault.remedy}"
+        )
+    stripped, plan = read_qdq(model) if model.has_qdq else (model, Plan({}))
+    reference = Reference.on_generated_inputs(stripped, {})
+    result, nodes = narrowed(at_opset(reference, FLOAT16_OPSET), reference, {})
+    write_qdq(result.ir.graph, plan, nodes)
+    return result
 
 
 def narrowed(
@@ -50,7 +65,7 @@ def narrowed(
         is_kept = name_of(mismatch.node.outputs[0]) in keep
         culprits = nodes_for(model.ir.graph, mismatch.node.outputs) if is_kept else [mismatch.node]
         keep |= {name_of(value) for node in culprits for value in writes(node)}
-    raise CalibError(f"{model.name}: cannot be made float16, because then {mismatch}. Leave out --fp16.")
+    raise CalibError(f"{model.name} cannot be made float16, because then {mismatch}. Leave out --fp16.")
 
 
 def _unfit(model: Model, reference: Reference, scales: Mapping[str, float]) -> list[str]:

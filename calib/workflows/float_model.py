@@ -35,10 +35,10 @@ class Stripped:
 def strip_qdq(quantized: Model) -> Stripped:
     if not quantized.has_qdq:
         raise CalibError(
-            f"{quantized.name}: has no Q/DQ nodes, so it is a float model already. Drop --float-model."
+            f"{quantized.name} has no Q/DQ nodes, so it is a float model already. Drop --float-model."
         )
     if Feature.FP8 in features_of(quantized):
-        raise CalibError(f"{quantized.name}: is in FP8, and a cache is for INT8. {Feature.FP8.remedy}")
+        raise CalibError(f"{quantized.name} is in FP8, and a cache is for INT8. {Feature.FP8.remedy}")
     # A float bias needs no integers, but a cache has no way to hold the rest.
     if fault := next((each for each in check_quantizers(quantized) if each.rule != "wide-type"), None):
         raise CalibError(
@@ -47,7 +47,7 @@ def strip_qdq(quantized: Model) -> Stripped:
     model, plan = read_qdq(quantized)
     if model.has_qdq or any(spec.axis is not None for spec in plan.activations.values()):
         raise CalibError(
-            f"{quantized.name}: has Q/DQ nodes that a cache cannot hold: it has one INT8 scale for each activation. "
+            f"{quantized.name} has Q/DQ nodes that a cache cannot hold: it has one INT8 scale for each activation. "
             "Quantize the float model with `calib tune`."
         )
     # As with --exclude, a layer stays in float when its input has no line.
