@@ -8,6 +8,8 @@ figures are kept in benchmarks/work, so a run that was stopped goes on. Delete t
 
 import argparse
 import json
+import random
+import statistics
 import sys
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +23,7 @@ import calib
 NAMES = {"resnet18": "ResNet-18", "efficientnet_lite0": "EfficientNet-Lite0", "resnet50": "ResNet-50"}
 PEERS = {"modelopt": "Model Optimizer", "nncf": "NNCF", "ort": "ONNX Runtime"}
 METHODS = ("entropy", "minmax", "percentile", "mse", "minkowski")
-JOBS = {"auto": "`run --method auto`", "tune": "`tune --max-float 5`"}
+JOBS = {"auto": "`run --method auto`", "tune-0": "`tune`", "tune-5": "`tune --max-float 5`"}
 ROWS = {
     **PEERS,
     **{method: f"`export`, {method}" for method in METHODS},
@@ -29,6 +31,7 @@ ROWS = {
     "tune-table": "`tune`, its table alone, as a cache",
     "tune-0": "`tune --max-float 0`",
     "tune-5": "`tune --max-float 5`",
+    **{f"tune-5-{seed}": f"`tune --max-float 5`, shuffle {seed}" for seed in (1, 2)},
 }
 
 
@@ -70,13 +73,12 @@ class Subject:
         elif row in METHODS:
             calib.export(self.model, self.statistics.table(row), path)
         elif row == "cache-auto":
-            measure(
-                *self._command("run", "--method", "auto", "-o", path, "--stats", self.file("counts", "npz"))
-            )
+            outputs = "-o", path, "--stats", self.file("counts", "npz")
+            measure(*self._command("run", self.calibration, "--method", "auto", *outputs))
         elif row.startswith("cache-"):
             self.statistics.table(row.removeprefix("cache-")).write(path)
         else:
-            measure(*self._tune_command(5 if row == "tune-5" else 0))
+            measure(*self._tune_command(row.replace("table", "0")))
         return path
 
     def judge(self, rows: list[str]) -> dict[str, dict[str, Any]]:
@@ -88,34 +90,33 @@ class Subject:
                 self.file(result["name"], "json").write_text(json.dumps(result))
         return {row: json.loads(self.file(row, "json").read_text()) for row in rows}
 
-    def cost(self, job: str) -> str:
-        """The floor is the faster of a run before and a run after."""
-        auto = self._command("run", "--method", "auto", "-o", self.file("timed", "cache"))
+    def cost(self, job: str, repeats: int) -> str:
+        """The median over `repeats`, each of which has a run of the floor before it."""
+        auto = self._command("run", self.calibration, "--method", "auto", "-o", self.file("timed", "cache"))
         bare = (sys.executable, PEERS_SCRIPT, "bare", self.model, self.calibration, "-")
-        before, cost, after = (
-            measure(*bare),
-            measure(*(auto if job == "auto" else self._tune_command(5))),
-            measure(*bare),
-        )
-        floor = min(before.seconds, after.seconds)
-        return f"{cost.seconds / floor:.1f}× {floor:.1f} s, {cost.megabytes:,.0f} MB"
+        command = auto if job == "auto" else self._tune_command(job)
+        pairs = [(measure(*bare).seconds, measure(*command)) for _ in range(repeats)]
+        ratio = statistics.median(cost.seconds / floor for floor, cost in pairs)
+        floor, peak = statistics.median(floor for floor, _ in pairs), max(cost.megabytes for _, cost in pairs)
+        return f"{ratio:.1f}× {floor:.1f} s, {peak:,.0f} MB"
 
-    def _command(self, name: str, *flags: object) -> tuple[object, ...]:
-        return (
-            *CALIB,
-            name,
-            self.model,
-            self.calibration,
-            "--preprocess",
-            self.preprocessing,
-            "--device",
-            "cpu",
-            *flags,
-        )
+    def _command(self, name: str, data: Path, *flags: object) -> tuple[object, ...]:
+        return (*CALIB, name, self.model, data, "--preprocess", self.preprocessing, "--device", "cpu", *flags)
 
-    def _tune_command(self, floats: int) -> tuple[object, ...]:
-        table, model = (self.file(f"tune-{floats}", suffix) for suffix in ("cache", "onnx"))
-        return self._command("tune", "--max-float", floats, "-o", table, "--export", model)
+    def _tune_command(self, row: str) -> tuple[object, ...]:
+        _, floats, *seed = row.split("-")
+        data = self._shuffled(int(*seed)) if seed else self.calibration
+        outputs = "-o", self.file(row, "cache"), "--export", self.file(row, "onnx")
+        return self._command("tune", data, "--max-float", floats, *outputs)
+
+    def _shuffled(self, seed: int) -> Path:
+        """A list of the same images in another order, so that others are held out and probed."""
+        files = sorted(
+            file for file in self.calibration.iterdir() if file.suffix.lower() in (".jpg", ".jpeg")
+        )
+        random.Random(seed).shuffle(files)
+        (path := WORK / f"shuffle-{seed}.txt").write_text("".join(f"{file}\n" for file in files))
+        return path
 
 
 def print_accuracy(subjects: list[Subject], rows: list[str]) -> None:
@@ -143,6 +144,7 @@ def main() -> None:
     parser.add_argument(
         "--time", nargs="+", choices=JOBS, help="give only these costs, which need an idle machine"
     )
+    parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
     WORK.mkdir(exist_ok=True)
     subjects = [
@@ -150,7 +152,7 @@ def main() -> None:
     ]
     print(machine())
     if given.time:
-        rows = ([JOBS[job], *(each.cost(job) for each in subjects)] for job in given.time)
+        rows = ([JOBS[job], *(each.cost(job, given.repeats) for each in subjects)] for job in given.time)
         print_table(["", *(NAMES[each.name] for each in subjects)], rows)
     else:
         print_accuracy(subjects, given.rows)
