@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # A command names no more tensors than this, so that it fits a screen. The next run names the rest.
 MOST_NAMES = 24
+FEWEST_TO_TUNE = 4
 # Advice, and the command that follows it if the files for one are known.
 Remedy = tuple[str, str | None]
 
@@ -27,6 +28,7 @@ class Inputs:
 
     model: str
     data: Sequence[str]
+    samples: int
     flags: Sequence[str] = ()
     limits: Sequence[str] = ()
 
@@ -50,6 +52,7 @@ class Inputs:
         return cls(
             provenance.model,
             [provenance.data],
+            provenance.samples,
             [*flags[provenance.preprocessing], *["--skip-bad"] * bool(provenance.skipped)],
             ["--samples", str(provenance.samples)] * is_part,
         )
@@ -109,8 +112,9 @@ class Commands:
         return command("run", *words, *self.table_flags, *self.method_flags, "-o", self._new_file("all"))
 
     def tune(self, *flags: str) -> str | None:
-        output = self._new_file("tuned", ".onnx")
-        return command("tune", *self.inputs.words, *flags, "--export", output) if self.inputs else None
+        if not self.inputs or self.inputs.samples < FEWEST_TO_TUNE:
+            return None
+        return command("tune", *self.inputs.words, *flags, "--export", self._new_file("tuned", ".onnx"))
 
     def export(self) -> str | None:
         model = self.model or (self.inputs and self.inputs.model)

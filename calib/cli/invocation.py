@@ -38,11 +38,11 @@ class Invocation:
     def new_file(self, tag: str, suffix: str) -> str:
         return new_file(Path(self["model"]).name, tag, suffix)
 
-    def inputs(self, model: Path, data: Sequence[str]) -> Inputs | None:
+    def inputs(self, model: Path, data: Sequence[str], samples: int) -> Inputs | None:
         """None for data from a pipe, which a pasted command could not read again."""
         if any(map(_is_stream, data)):
             return None
-        return Inputs(str(model), data, self._flags(READING - _LIMITS), self._flags(_LIMITS))
+        return Inputs(str(model), data, samples, self._flags(READING - _LIMITS), self._flags(_LIMITS))
 
     def commands(self, table: Path | None, stats: Path | None, inputs: Inputs | None) -> Commands:
         """The commands for the table that `run` or `table` wrote."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calib.audit.commands import Remedy, command
+from calib.audit.commands import FEWEST_TO_TUNE, Remedy, command
 from calib.cli.invocation import READING, Invocation
 from calib.metrics.gates import Figures, is_all_float
 from calib.metrics.verdict import GOOD, Verdict
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from calib.stream.batch_stream import BatchStream
 
 _SHARED = {*READING, "task", "decode", "confidence"}
-_FEWEST_TO_TUNE = 4
 _ON_AN_ENGINE = "Before you ship it, build an engine and evaluate that too."
 
 
@@ -78,7 +77,7 @@ class NextSteps:
 
     def _command(self, name: str, subject: Sequence[str], kept: Collection[str], *more: str) -> str | None:
         """None if the data cannot be read again, or has too few samples."""
-        is_enough = (self.stream.count or 0) >= _FEWEST_TO_TUNE
+        is_enough = (self.stream.count or 0) >= FEWEST_TO_TUNE
         return self.given.command(name, subject, kept, *more) if is_enough else None
 
 

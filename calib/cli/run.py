@@ -125,7 +125,8 @@ def command(
         measured = measure_on(loaded, sampling, statistics, list(table), device)
         table, method = Table(measured.scales, table.header), Method(measured.method)
     given = Invocation(context)
-    commands = given.commands(output, stats, given.inputs(deployment.float_model or model, data))
+    inputs = given.inputs(deployment.float_model or model, data, statistics.samples)
+    commands = given.commands(output, stats, inputs)
     if stripped:
         # The Q/DQ scales replace most of the ranges, so what auto measured does not describe the result.
         table, measured = stripped.table(table), measured and replace(measured, scores={})

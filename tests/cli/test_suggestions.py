@@ -247,6 +247,7 @@ def test_a_transformer_gets_one_warning_which_leads_to_tune(cli, paste):
     paste(command)
     calib.collect("m.onnx", "d.npz").write("s.npz")
     assert "transformer" not in {each.rule for each in calib.lint("m.tuned.onnx", stats="s.npz")}
+    assert "calib tune" not in cli("run", "m.onnx", "d.npz", "--samples", 3).err  # It would refuse so few.
 
 
 def test_a_qdq_model_and_its_float_model_lead_to_whole_tables(cli, paste):
