@@ -83,6 +83,13 @@ def test_typed_arguments_replace_the_recipes_or_fill_its_gaps(cli, recipe):
     assert json.loads(cli("run", "project/images/0.ppm", "project/images/1.ppm", given).out)["samples"] == 2
 
 
+def test_lint_knows_the_recipes_exclusions(cli, recipe):
+    given = recipe(SHARED + 'preset = "unit"\nexclude = "Relu"')
+    cli("run", given)
+    assert "missing-tensor" in cli("lint", "net.cache", "--model", "project/net.onnx").out
+    assert cli("lint", "net.cache", given).out == "No findings.\n"
+
+
 def test_a_gate_in_the_recipe_fails_the_command(cli, recipe):
     assert cli("run", recipe(SHARED + 'preset = "unit"')).code == 0
     assert cli("run", recipe(SHARED + 'preset = "raw"'), "-o", "raw.cache").code == 0

@@ -183,7 +183,7 @@ def test_a_wrong_file_gets_one_error(cli, exported, file, text, message):
         ("m.onnx -o e --profile profile.json", "--profile needs --layer-info"),
         ("m.onnx -o e --layer-info layers.json", "explains an existing engine"),
         ("--layer-info layers.json --report layers.json", "is also an input"),
-        ("other.onnx --layer-info layers.json", "none of its layers is in that engine"),
+        ("other.onnx --layer-info layers.json", "No layer of other.onnx is in that engine"),
     ],
 )
 def test_flags_that_do_not_go_together(cli, exported, words, message):
