@@ -36,7 +36,9 @@ class Calibration:
 
     @cached_property
     def halves(self) -> Settling | None:
-        return settling(self.statistics, self.method)
+        every = settling(self.statistics, self.method)
+        gaps = every and {name: gap for name, gap in every.gaps.items() if name in self.table}
+        return Settling(gaps) if gaps else None
 
     @property
     def next_step(self) -> Remedy | None:

@@ -22,7 +22,7 @@ def write_run_report(path: PathLike, run: Calibration, sensitivity: Sequence[Fig
     stats, provenance, fused = run.statistics, run.statistics.provenance, fused_tensors(run.statistics)
     effects = {each.name: each for each in range_effects(run.table, stats)}
     sqnrs = {name: each.sqnr_db for name, each in effects.items()}
-    gaps = {name: gap for name, gap in run.halves.gaps.items() if name in run.table} if run.halves else {}
+    gaps = run.halves.gaps if run.halves else {}
     tensors = {tensor.name: tensor for tensor in stats.tensors}
     by_risk = sorted(effects.values(), key=lambda each: each.sqnr_db)
     # A tensor that only passes on its input's values would fill the short lists with repeats.
@@ -46,8 +46,7 @@ def write_run_report(path: PathLike, run: Calibration, sensitivity: Sequence[Fig
         clipped=most_clipped(own)[:_LISTED],
         median_sqnr=median(sqnrs.values()) if sqnrs else None,
         gaps=gaps,
-        median_gap=median(gaps.values()) if gaps else None,
-        unsettled=[name for name in run.halves.unsettled if name in gaps] if run.halves else [],
+        unsettled=run.halves.unsettled if run.halves else [],
         unsettled_gap=UNSETTLED_GAP,
         fused=fused,
         good_db=GOOD_DB,

@@ -45,6 +45,12 @@ def test_auto_takes_no_other_methods_flag(cli, flags):
     )
 
 
+def test_only_the_tables_own_tensors_are_compared_between_halves(cli):
+    few = *AUTO[:5], "--samples", 4, "--method", "minmax", "--format", "json"
+    first, *rest = json.loads(cli(*few).out)["halves"]["unsettled"]
+    assert json.loads(cli(*few, "--exclude", first).out)["halves"]["unsettled"] == rest
+
+
 def test_minmax_is_advised_against(cli):
     assert "Prefer another method, since minmax" in cli(*AUTO[:-1], "minmax").out
 
