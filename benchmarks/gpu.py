@@ -1,4 +1,4 @@
-"""ResNet-50 on the GPU: calibration beside the bare forward pass, on the card and then from files.
+"""ResNet-50 on the GPU: calibration beside the bare forward pass, on the GPU and then from files.
 
 Usage: python benchmarks/gpu.py
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from gpu_kernels import milliseconds
-from gpu_resnet import export, resnet50
+from gpu_networks import export, resnet50
 from harness import CALIB, machine, measure, print_table
 from PIL import Image
 from torch import Tensor, nn
@@ -23,23 +23,23 @@ from calib.counting.job import Job
 from calib.model.load import load_model
 from calib.model.model import Model
 from calib.runtime.choice import choose_device
-from calib.runtime.cuda.card import Card
-from calib.runtime.cuda.histogram import CardHistogram
-from calib.runtime.cuda.opening import open_card
-from calib.runtime.cuda.program import Program, Sighting
+from calib.runtime.cuda.context import CudaContext
+from calib.runtime.cuda.histogram import GpuHistogram
+from calib.runtime.cuda.opening import open_context
+from calib.runtime.cuda.program import Observed, Program
 
 BATCH = 64
 FILES, FEW, MANY = 1024, 2 * BATCH, 30 * 1024
 
 
-def counting(card: Card, model: Model, images: Tensor, *, derive: bool) -> Callable[[], None]:
+def counting(cuda: CudaContext, model: Model, images: Tensor, *, derive: bool) -> Callable[[], None]:
     names = derivations_for(model, derive=derive).measured
-    program = Program(model, names, card.device, counted=True)
-    histograms = {name: CardHistogram(card.kernels, card.device) for name in names}
+    program = Program(model, names, cuda.device, counted=True)
+    histograms = {name: GpuHistogram(cuda.kernels, cuda.device) for name in names}
 
-    def count(seen: Sighting) -> Tensor:
+    def count(seen: Observed) -> Tensor:
         return (
-            histograms[seen.name].add(seen.values, finish=seen.finish)
+            histograms[seen.name].add(seen.values, epilogue=seen.epilogue)
             if seen.name in histograms
             else seen.values
         )
@@ -61,15 +61,15 @@ def with_histc(network: nn.Module, images: Tensor) -> float:
     return taken
 
 
-def on_the_card(card: Card, network: nn.Module, path: Path) -> float:
+def on_the_gpu(cuda: CudaContext, network: nn.Module, path: Path) -> float:
     """Returns the floor, in milliseconds."""
-    model, images = load_model(path), torch.randn(BATCH, 3, 224, 224, device=card.device)
+    model, images = load_model(path), torch.randn(BATCH, 3, 224, 224, device=cuda.device)
     ways = {
         "plain PyTorch, counting nothing": lambda: network(images),
-        "calib, every tensor counted": counting(card, model, images, derive=False),
-        "calib as it runs, with Relus derived": counting(card, model, images, derive=True),
+        "calib, every tensor counted": counting(cuda, model, images, derive=False),
+        "calib as it runs, with Relus derived": counting(cuda, model, images, derive=True),
     }
-    with card.active():
+    with cuda.active():
         times = {name: milliseconds(way, calls=5, rounds=5) for name, way in ways.items()}
         times["plain PyTorch with torch.histc hooks"] = with_histc(network, images)
     floor = next(iter(times.values()))
@@ -113,11 +113,11 @@ def from_files(folder: Path, path: Path, floor: float) -> None:
 
 
 def main() -> None:
-    card, network = open_card(), resnet50()
-    print(f"{card.name}, PyTorch {torch.__version__}, {machine()}")
+    cuda, network = open_context(), resnet50()
+    print(f"{cuda.name}, PyTorch {torch.__version__}, {machine()}")
     with tempfile.TemporaryDirectory() as folder:
         path = export(network, Path(folder, "resnet50.onnx"))
-        from_files(Path(folder), path, on_the_card(card, network.to(card.device), path))
+        from_files(Path(folder), path, on_the_gpu(cuda, network.to(cuda.device), path))
 
 
 if __name__ == "__main__":

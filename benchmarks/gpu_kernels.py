@@ -1,4 +1,4 @@
-"""The GPU kernels beside the card's read bandwidth and PyTorch's own ways to the same results.
+"""The GPU kernels beside the GPU's read bandwidth and PyTorch's own ways to the same results.
 
 Usage: python benchmarks/gpu_kernels.py
 """
@@ -11,13 +11,13 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from calib.runtime.cuda.card import Card
-from calib.runtime.cuda.histogram import CardHistogram
-from calib.runtime.cuda.opening import open_card
+from calib.runtime.cuda.context import CudaContext
+from calib.runtime.cuda.histogram import GpuHistogram
+from calib.runtime.cuda.opening import open_context
 
 
 def milliseconds(work: Callable[[], object], *, calls: int = 20, rounds: int = 7) -> float:
-    """The card's time for one call: the median over rounds of calls queued back to back."""
+    """The GPU's time for one call: the median over rounds of calls queued back to back."""
     times = []
     for _ in range(1 + rounds):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -31,8 +31,8 @@ def milliseconds(work: Callable[[], object], *, calls: int = 20, rounds: int = 7
     return statistics.median(times[1:])
 
 
-def histograms(card: Card, length: int) -> None:
-    gaussian = torch.randn(length, device=card.device)
+def histograms(cuda: CudaContext, length: int) -> None:
+    gaussian = torch.randn(length, device=cuda.device)
     read = min(milliseconds(gaussian.sum), milliseconds(gaussian.amax))
     print(
         f"\nHistogram of {length:,} values. Floor, the faster of sum and amax: {4e-6 * length / read:,.0f} GB/s"
@@ -41,18 +41,18 @@ def histograms(card: Card, length: int) -> None:
     kinds = {"Gaussian": gaussian, "Relu": gaussian.relu(), "Relu6": (4 * gaussian).clamp(0, 6)}
     for kind, values in (kinds | {"Gaussian FP16": gaussian.half()}).items():
         floor = read * values.element_size() / 4
-        ours = milliseconds(partial(CardHistogram(card.kernels, card.device).add, values))
+        ours = milliseconds(partial(GpuHistogram(cuda.kernels, cuda.device).add, values))
         peer = "-"
         if values.dtype == torch.float32:
             peer = f"{floor / milliseconds(partial(torch.histc, values, 2048, -8, 8), calls=3):.0%}"
         print(f"{kind:14}{floor / ours:8.0%}{peer:>13}")
 
 
-def minkowski(card: Card, p: float = 3) -> None:
+def minkowski(cuda: CudaContext, p: float = 3) -> None:
     # Taking turns among eight pairs keeps them out of the cache.
-    pairs = [torch.randn(2, 32, 64 * 56 * 56, device=card.device).unbind() for _ in range(8)]
+    pairs = [torch.randn(2, 32, 64 * 56 * 56, device=cuda.device).unbind() for _ in range(8)]
     ways: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "calib": lambda a, b: card.kernels.minkowski(a, b, p),
+        "calib": lambda a, b: cuda.kernels.minkowski(a, b, p),
         "vector_norm(a - b)": lambda a, b: torch.linalg.vector_norm(a - b, p, dim=1),
         "abs, pow, sum": lambda a, b: (a - b).abs().pow(p).sum(1).pow(1 / p),
     }
@@ -65,12 +65,12 @@ def minkowski(card: Card, p: float = 3) -> None:
         print(f"{name:20}{times[name] * 1000:7.1f} us {times[name] / times['calib']:6.2f}x")
 
 
-def preprocessing(card: Card) -> None:
-    pixels = torch.randint(0, 256, (256, 224, 224, 3), dtype=torch.uint8, device=card.device)
+def preprocessing(cuda: CudaContext) -> None:
+    pixels = torch.randint(0, 256, (256, 224, 224, 3), dtype=torch.uint8, device=cuda.device)
     levels, mean, deviation = (
-        torch.rand(shape, device=card.device) for shape in [(3, 256), (3, 1, 1), (3, 1, 1)]
+        torch.rand(shape, device=cuda.device) for shape in [(3, 256), (3, 1, 1), (3, 1, 1)]
     )
-    ours = milliseconds(lambda: card.kernels.to_planes(pixels, levels, swap=True))
+    ours = milliseconds(lambda: cuda.kernels.to_planes(pixels, levels, swap=True))
     peer = milliseconds(lambda: ((pixels.permute(0, 3, 1, 2).flip(1) / 255 - mean) / deviation).contiguous())
     print(
         f"\nPreprocessing 256 images of 224x224: calib {ours * 1000:.0f} us, PyTorch {peer / ours:.1f}x that"
@@ -78,13 +78,13 @@ def preprocessing(card: Card) -> None:
 
 
 def main() -> None:
-    card = open_card()
-    print(f"{card.name}, PyTorch {torch.__version__}")
-    with card.active():
-        histograms(card, 2**28)
-        histograms(card, 64 * 256 * 56 * 56)  # ResNet-50's largest tensor at batch 64.
-        minkowski(card)
-        preprocessing(card)
+    cuda = open_context()
+    print(f"{cuda.name}, PyTorch {torch.__version__}")
+    with cuda.active():
+        histograms(cuda, 2**28)
+        histograms(cuda, 64 * 256 * 56 * 56)  # ResNet-50's largest tensor at batch 64.
+        minkowski(cuda)
+        preprocessing(cuda)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ from torch import Tensor
 import calib
 from calib.model.load import load_model
 from calib.model.model import Model
-from calib.runtime.cuda.card import Card
-from calib.runtime.cuda.opening import open_card
+from calib.runtime.cuda.context import CudaContext
+from calib.runtime.cuda.opening import open_context
 from calib.runtime.cuda.program import Program
 
 
@@ -60,13 +60,13 @@ def converted(path: Path, image: Tensor) -> Callable[[Tensor], object]:
     return ConvertModel(onnx.load(path), experimental=True).eval().to(image.device)
 
 
-def speed(card: Card, path: Path, model: Model, stream: calib.BatchStream) -> list[object]:
+def speed(cuda: CudaContext, path: Path, model: Model, stream: calib.BatchStream) -> list[object]:
     """Milliseconds an image, for the forward pass alone."""
-    image = torch.from_numpy(np.asarray(next(iter(stream.for_inputs(model.inputs))))).to(card.device)
-    program, name = Program(model, model.outputs, card.device), model.inputs[0].name
+    image = torch.from_numpy(np.asarray(next(iter(stream.for_inputs(model.inputs))))).to(cuda.device)
+    program, name = Program(model, model.outputs, cuda.device), model.inputs[0].name
     peer = converted(path, image) if find_spec("onnx2pytorch") else None
     row: list[object] = [path.stem]
-    with card.active(), torch.no_grad():
+    with cuda.active(), torch.no_grad():
         for batch in (1, 64):
             stack = image.repeat(batch, 1, 1, 1, 1)
             ours = partial(program.run, {name: stack}, lambda seen: seen.values)
@@ -79,15 +79,15 @@ def speed(card: Card, path: Path, model: Model, stream: calib.BatchStream) -> li
 
 
 def main(data: Path) -> None:
-    card, streams = open_card(), cases(data)
-    print(f"{card.name}, PyTorch {torch.__version__}, {machine()}")
+    cuda, streams = open_context(), cases(data)
+    print(f"{cuda.name}, PyTorch {torch.__version__}, {machine()}")
     print_table(
         ["GPU against CPU", "samples", "min/max: largest gap", "entropy: gaps over 1e-4", "largest"],
         (agreement(*case) for case in streams.items()),
     )
     print_table(
         ["ms an image", "calib, batch 1", "onnx2pytorch", "calib, batch 64", "onnx2pytorch"],
-        (speed(card, path, load_model(path), stream) for path, stream in streams.items()),
+        (speed(cuda, path, load_model(path), stream) for path, stream in streams.items()),
     )
 
 

@@ -1,16 +1,21 @@
 """One pass for what histograms cannot say: which channels hold the large values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
 from calib._util.progress import progress_bar
 from calib.algorithms.algorithm import Context
-from calib.graph.weights import channel_peaks
 from calib.model.model import Model
+from calib.runtime.runner import stacked_by_shape
+from calib.stream.batching import Batch
 from calib.stream.padding import token_mask, without_padding
+
+# One batch's peaks and energies, and its number of positions.
+_Summary = tuple[np.ndarray, np.ndarray, int]
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,17 @@ def measure_channels(
     model: Model, axes: Mapping[str, int], context: Context, samples: int
 ) -> dict[str, ChannelStats]:
     """For each tensor in `axes`, which says where its channels are."""
-    run = context.device.runner(model, list(axes))
+    run = context.device.runner(model, list(axes), resident=True)
 
-    def measure(index: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
-        feeds = context.data[index].feeds
-        mask = token_mask(feeds)
-        return [_summary(array, axes[name], mask) for name, array in run(feeds).items()]
+    def measure(batches: list[Batch]) -> Iterator[tuple[_Summary, ...]]:
+        feeds = [batch.feeds for batch in batches]
+        results, masks = run.together(feeds), list(map(token_mask, feeds))
+        columns = (_summaries([each[name] for each in results], axis, masks) for name, axis in axes.items())
+        return zip(*columns, strict=True)
 
     rows, count = [], context.data.count_for(samples)
     with progress_bar("Measuring channels", count, unit="batches") as advance:
-        for row in context.device.map(measure, range(count)):
+        for row in context.device.map_stacks(measure, range(count), context.data.__getitem__):
             rows.append(row)
             advance(1)
     columns = (zip(*column, strict=True) for column in zip(*rows, strict=True))
@@ -45,16 +51,14 @@ def measure_channels(
     }
 
 
-def _summary(array: np.ndarray, axis: int, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, int]:
-    if axis == -1 and (real := without_padding(array, mask)).ndim > 1:
-        array = real
-    axis %= array.ndim
-    values = array.astype(np.float32, copy=False)
-    blocks = values.reshape(
-        math.prod(values.shape[:axis]), values.shape[axis], math.prod(values.shape[axis + 1 :])
-    )
-    return (
-        channel_peaks(values, axis),
-        np.einsum("acb,acb->c", blocks, blocks),
-        blocks.shape[0] * blocks.shape[2],
-    )
+def _summaries(arrays: list[np.ndarray], axis: int, masks: list[np.ndarray | None]) -> Iterator[_Summary]:
+    if axis == -1:
+        pairs = zip(arrays, map(without_padding, arrays, masks), strict=True)
+        arrays = [real if real.ndim > 1 else array for array, real in pairs]
+    for stack in stacked_by_shape(arrays):
+        count, *shape = stack.shape
+        before, after = math.prod(shape[:axis]), math.prod(shape[axis:][1:])
+        blocks = stack.astype(np.float32, copy=False).reshape(count, before, shape[axis], after)
+        peaks = np.maximum(blocks.max((1, 3), initial=0), -blocks.min((1, 3), initial=0))
+        energies = np.einsum("sacb,sacb->sc", blocks, blocks)
+        yield from zip(np.asarray(peaks), np.asarray(energies), repeat(before * after))

@@ -5,15 +5,16 @@ leading axis of groups, which makes a depthwise convolution one batched problem.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky
 
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.im2col import Columns
 from calib.algorithms.layerwise import fit_layers, nearest
 from calib.plan.plan import Plan
 from calib.plan.spec import NumberFormat, Spec, scales_for
+from calib.runtime.device import Device
 
 # About this share is left of the noise that rounding weights to the nearest level makes.
 WEIGHT_NOISE_LEFT = 0.2
@@ -25,7 +26,7 @@ _RIDGE_FOR_FEW = 0.2
 
 
 def gptq(candidate: Candidate, context: Context) -> Candidate:
-    return fit_layers(candidate, context, compensated)
+    return fit_layers(candidate, context, partial(compensated, context.device))
 
 
 def as_if_fitted(plan: Plan) -> Plan:
@@ -43,7 +44,7 @@ def as_if_fitted(plan: Plan) -> Plan:
 
 
 def compensated(
-    weights: np.ndarray, fitting: Columns, checking: Columns, format: NumberFormat | None
+    device: Device, weights: np.ndarray, fitting: Columns, checking: Columns, format: NumberFormat | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """`fitting` decides the weights, and `checking`, from other samples, how far to trust it."""
     plain = nearest(weights, fitting, checking, format)
@@ -54,10 +55,10 @@ def compensated(
     ):
         return plain
     order, hessian = _hessian(fitting.patches)
-    factor, back = _cholesky(hessian), np.argsort(order)[:, None]
+    factor, back = device.cholesky(hessian), np.argsort(order)[:, None]
 
     pull = np.take_along_axis(fitting.outputs @ fitting.patches.swapaxes(1, 2), order[:, None], 2)
-    step = np.take_along_axis(_solve(factor, pull), back, 2)
+    step = np.take_along_axis(device.cholesky_solve(factor, pull), back, 2)
     effect = step @ checking.patches
     trust = min(max(_coefficient(effect, checking.outputs), 0), 1)
     # Least squares shrinks each layer's output a little. A last layer has too few columns to learn that by itself.
@@ -67,7 +68,9 @@ def compensated(
         return moved, plain[1]
 
     scales = scales_for(format, np.abs(moved).max(-1, keepdims=True))
-    rounded = _round_with_feedback(np.take_along_axis(moved, order[:, None], 2), scales, factor, format)
+    rounded = _round_with_feedback(
+        device, np.take_along_axis(moved, order[:, None], 2), scales, factor, format
+    )
     fitted = np.take_along_axis(rounded, back, 2), scales
     return min(plain, fitted, key=lambda each: _energy(checking.errors(each[0] - weights)))
 
@@ -86,37 +89,27 @@ def _hessian(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return order, covariance[np.arange(groups)[:, None, None], order[:, :, None], order[:, None, :]]
 
 
-def _cholesky(hessian: np.ndarray) -> np.ndarray:
-    """The lower factors, in place. The damping lets SciPy stay in float32, where NumPy would copy to float64."""
-    for matrix in hessian:
-        matrix[...] = cholesky(matrix.T, overwrite_a=True, check_finite=False).T
-    return hessian
-
-
-def _solve(factor: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`rows` times the inverse of the Hessian that `factor` came from."""
-    pairs = zip(factor, rows, strict=True)
-    return np.array([cho_solve((lower.T, False), each.T, check_finite=False).T for lower, each in pairs])
-
-
 def _round_with_feedback(
-    weights: np.ndarray, scales: np.ndarray, factor: np.ndarray, format: NumberFormat
+    device: Device, weights: np.ndarray, scales: np.ndarray, factor: np.ndarray, format: NumberFormat
 ) -> np.ndarray:
     """Round from the last feature to the first, letting each make up for the errors of those before it.
 
     This is Babai's nearest-plane method. It gives GPTQ's result without inverting the covariance.
     """
     exact = np.ascontiguousarray((weights / scales).swapaxes(1, 2))
-    levels, errors = np.empty_like(exact), np.zeros_like(exact)
+    levels, errors = np.empty_like(exact), device.empty(exact.shape)
     for start in reversed(range(0, exact.shape[1], _BLOCK)):
         stop = min(start + _BLOCK, exact.shape[1])
-        owed = factor[:, stop:, start:stop].swapaxes(1, 2) @ errors[:, stop:]
-        for k in reversed(range(start, stop)):
-            debt = owed[:, k - start] + (factor[:, None, k + 1 : stop, k] @ errors[:, k + 1 : stop])[:, 0]
+        owed = np.asarray(factor[:, stop:, start:stop].swapaxes(1, 2) @ errors[:, stop:])
+        # Within a block the steps are many and tiny, so they run on the host.
+        block, own = np.asarray(factor[:, start:stop, start:stop]), np.asarray(errors[:, start:stop])
+        for i, k in reversed(list(enumerate(range(start, stop)))):
+            debt = owed[:, i] + (block[:, None, i + 1 :, i] @ own[:, i + 1 :])[:, 0]
             levels[:, k] = format.round(
-                np.maximum(exact[:, k] - debt / factor[:, k, k, None], -format.largest)
+                np.maximum(exact[:, k] - debt / block[:, i, i, None], -format.largest)
             )
-            errors[:, k] = levels[:, k] - exact[:, k]
+            own[:, i] = levels[:, k] - exact[:, k]
+        errors[:, start:stop] = own
     return levels.swapaxes(1, 2) * scales
 
 

@@ -1,13 +1,13 @@
 """Counts the values of a candidate's tensors, leaving out a text model's padding."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import cast
 
 import numpy as np
 
 from calib._util.progress import progress_bar
 from calib.counting.collect import collect
-from calib.counting.counters import Counters
+from calib.counting.counter import counters_on
 from calib.counting.derivation import derivations_for
 from calib.graph.patterns.attention import find_attention
 from calib.graph.queries import name_of
@@ -15,6 +15,7 @@ from calib.histogram import Histogram
 from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.runtime.device import Device
+from calib.runtime.runner import stacked_by_shape
 from calib.stats.records import Provenance
 from calib.stats.statistics import Statistics
 from calib.stream.batching import Batch
@@ -29,8 +30,8 @@ def statistics_of(model: Model, device: Device, batches: Sequence[Batch]) -> Sta
     is_text = any("mask" in spec.name.lower() for spec in model.inputs)
     if not is_text or all(token_mask(batch.feeds) is None for batch in batches):
         feeds = (batch.trimmed(batch.feeds) for batch in batches)
-        kind = "cpu" if type(device) is Device else "cuda"
-        return collect(model, feeds, device=kind, threads=device.threads, memory=device.memory.stated)
+        # A device in place of its name keeps the GPU from checking the model a second time.
+        return collect(model, feeds, device=cast(str, device), memory=device.memory.stated)
     derivations = derivations_for(model, derive=False)
     tensors = [name for name in derivations.measured if name in model.activations]
     histograms, _ = count_values(device, model, tensors, batches, range(len(batches)))
@@ -42,25 +43,30 @@ def count_values(
     device: Device, model: Model, tensors: Collection[str], batches: Sequence[Batch], indices: Sequence[int]
 ) -> tuple[dict[str, Histogram], np.ndarray]:
     """The histograms of `tensors` over the batches at `indices`, and their peaks, with one row a batch."""
-    run = device.runner(model, list(tensors))
+    run = device.runner(model, list(tensors), resident=True)
     axes = {
         name_of(value): along
         for block in find_attention(model.ir.graph)
         for value, along in zip(block.operands, _TOKEN_AXES, strict=True)
     }
 
-    def values_in(index: int) -> Feeds:
-        batch = batches[index]
+    def real_values(batch: Batch, results: Feeds) -> Feeds:
         mask = token_mask(batch.trimmed(batch.feeds))
-        arrays = batch.trimmed({name: np.asarray(array) for name, array in run(batch.feeds).items()})
-        return {name: without_padding(array, mask, axes.get(name)) for name, array in arrays.items()}
+        return {
+            name: without_padding(array, mask, axes.get(name))
+            for name, array in batch.trimmed(results).items()
+        }
 
-    counters: dict[str, Counters] = defaultdict(Counters)
-    peaks = []
+    def values_in(stack: list[Batch]) -> list[list[Feeds]]:
+        return [list(map(real_values, stack, run.together([batch.feeds for batch in stack])))]
+
+    counters = {name: counters_on(device) for name in tensors}
+    peaks: dict[str, list[float]] = {name: [] for name in tensors}
     with progress_bar("Counting values", len(indices), unit="batches") as advance:
-        for arrays in device.map(values_in, indices):
-            for name, array in arrays.items():
-                counters[name].add(array)
-            peaks.append([max(array.max(initial=0), -array.min(initial=0)) for array in arrays.values()])
-            advance(1)
-    return {name: counters.pop(name).histogram() for name in tensors}, np.array(peaks, float)
+        for results in device.map_stacks(values_in, indices, batches.__getitem__):
+            for name in tensors:
+                for stack in stacked_by_shape(each[name] for each in results):
+                    counters[name].add(rows := stack.reshape(len(stack), stack.size // len(stack)))
+                    peaks[name] += np.maximum(rows.max(1, initial=0), -rows.min(1, initial=0)).tolist()
+            advance(len(results))
+    return {name: counters.pop(name).histogram() for name in tensors}, np.array([*peaks.values()], float).T

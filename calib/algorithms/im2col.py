@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from calib.graph.queries import constant
 from calib.graph.weights import channel_axis, groups_of, read_matrix
+from calib.runtime.device import Device
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class Columns:
 class ColumnBuffer:
     """Joins up to `room` columns of a layer. Concatenating them would hold them twice."""
 
-    def __init__(self, node: ir.Node, room: int) -> None:
+    def __init__(self, device: Device, node: ir.Node, room: int) -> None:
         groups, channels, inputs, taps = read_matrix(node).shape
-        self._patches = np.empty((groups, inputs * taps, room), np.float32)
-        self._outputs = np.empty((groups, channels, room), np.float32)
+        self._patches = device.empty((groups, inputs * taps, room))
+        self._outputs = device.empty((groups, channels, room))
         self._filled = 0
 
     def add(self, part: Columns) -> None:

@@ -6,6 +6,7 @@ from itertools import dropwhile, zip_longest
 import numpy as np
 import onnx_ir as ir
 
+from calib._util.heap import trim_heap
 from calib._util.progress import progress_bar
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.im2col import Columns
@@ -23,7 +24,6 @@ from calib.graph.weights import (
 )
 from calib.plan.plan import SENSITIVE, Plan
 from calib.plan.spec import NumberFormat, Spec, scales_for
-from calib.runtime.resources import trim_heap
 from calib.runtime.segments import Segments
 
 _OUTLIER = 4
@@ -78,7 +78,7 @@ def fit_matrix(
     for part, influence in zip(parts, influences, strict=True):
         part.patches[...] *= np.sqrt(influence)
         part.outputs[...] *= np.sqrt(influence)
-    rounded, scales = rounding(weights, fitting, checking, format)
+    rounded, scales = map(np.asarray, rounding(weights, fitting, checking, format))
     shift = means.errors(rounded - weights) if means else np.zeros_like(scales)
     return rounded, scales.ravel(), shift.ravel()
 
@@ -123,7 +123,7 @@ def _influences(parts: Sequence[Columns]) -> list[np.ndarray]:
 
     A transformer has a few tokens with huge values. Least squares would harm all the others to suit them.
     """
-    energies = [np.square(part.outputs).sum((0, 1)) for part in parts]
+    energies = [np.asarray(np.square(part.outputs).sum((0, 1))) for part in parts]
     limit = _OUTLIER * np.quantile(np.concatenate(energies), 0.75)
     return [
         np.divide(limit, each, out=np.ones_like(each), where=(each > limit) & (limit > 0))

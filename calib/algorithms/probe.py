@@ -32,17 +32,16 @@ class Prober:
         step = max(1, math.isqrt(len(layers)))
         self._cuts = [0, *layers[step::step], len(self._graph.nodes)]
         self._segments: list[Segment] = []
-        self._states: list[list[Feeds]] = []
+        self._states: list[Sequence[Feeds]] = []
         # Those that there is memory for.
         self.batches: list[Batch] = []
-        for batch in batches:
-            self.batches.append(batch)
-            self._states.append(self._trace(batch.feeds))
-            if (
-                sum(bytes_in(state) for states in self._states for state in states)
-                > self._device.memory.activations
-            ):
-                break
+        held = 0
+        for stack in grouped(batches, self._device.stack_depth):
+            for batch, states in zip(stack, self._trace([batch.feeds for batch in stack]), strict=True):
+                self.batches.append(batch)
+                self._states.append(states)
+                if (held := held + sum(map(bytes_in, states))) > self._device.memory.activations:
+                    return
 
     def loss(self, plan: Plan) -> float:
         return float(self.losses(plan).sum())
@@ -69,18 +68,16 @@ class Prober:
         return losses(list(map(self._objective.energies, self.batches, references, results)))
 
     def _through(self, chain: Sequence[Segment], starts: Sequence[Feeds]) -> Iterator[Feeds]:
-        """The CPU takes one batch a thread. The GPU takes many at once, and then waits for no thread."""
-
         def run(group: list[Feeds]) -> list[Feeds]:
             return reduce(lambda states, segment: segment.together(states), chain, group)
 
-        for results in self._device.map(run, grouped(starts, self._device.stack_depth)):
-            yield from results
+        return self._device.map_stacks(run, starts)
 
-    def _trace(self, feeds: Feeds) -> list[Feeds]:
-        states = [feeds]
+    def _trace(self, passes: list[Feeds]) -> Iterator[Sequence[Feeds]]:
+        """Each pass's tensors at every cut."""
+        states = [passes]
         for index, (start, stop) in enumerate(pairwise(self._cuts)):
             if index == len(self._segments):
-                self._segments.append(self._graph.cut(start, stop, states[-1]))
-            states.append(self._segments[index](states[-1]))
-        return states
+                self._segments.append(self._graph.cut(start, stop, states[-1][0]))
+            states.append(self._segments[index].together(states[-1]))
+        return zip(*states, strict=True)

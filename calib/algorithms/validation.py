@@ -1,6 +1,6 @@
 """Scores candidates against the user's own model, on samples that nothing was fitted to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -74,7 +74,10 @@ class Validation:
         self._kept: dict[int, Feeds] = {}
 
         first = range(min(len(batches), _BATCHES_TO_TELL_THE_TASK))
-        runs = [(batch, self._at_outputs(fp32)) for batch, fp32 in device.map(self._reference, first)]
+        runs = [
+            (batch, self._at_outputs(fp32))
+            for batch, fp32 in device.map_stacks(self._references, first, self._load)
+        ]
         self.rules = settled(rules, runs)
         are_logits = self.rules.task == "classify" and smooth == self._outputs
         self.objective = self.sqnr = Objective(device, smooth or self._outputs, are_logits, rules.reordered)
@@ -91,12 +94,15 @@ class Validation:
         self.tidy()
         runner, card = self._device.runner(quantized, self._watched), Scorecard(self._device, self.rules)
 
-        def run(index: int) -> tuple[Batch, Feeds, Feeds]:
-            batch, fp32 = self._reference(index)
-            return batch, fp32, runner(batch.feeds)
+        def run(stack: list[tuple[int, Batch]]) -> Iterator[tuple[tuple[Batch, Feeds], Feeds]]:
+            return zip(
+                self._references(stack), runner.together([batch.feeds for _, batch in stack]), strict=True
+            )
 
         of_sqnr, of_objective = [], []
-        for batch, fp32, result in self._device.map(run, range(len(self.batches))[:batches]):
+        for (batch, fp32), result in self._device.map_stacks(
+            run, range(len(self.batches))[:batches], self._load
+        ):
             card.add(batch, self._at_outputs(fp32), self._at_outputs(result))
             of_sqnr.append(self.sqnr.energies(batch, fp32, result))
             is_same = self.objective is self.sqnr
@@ -110,14 +116,18 @@ class Validation:
         if self._is_large:
             return_freed_memory()
 
-    def _reference(self, index: int) -> tuple[Batch, Feeds]:
-        batch = self.batches[index]
-        if index in self._kept or self._float is None:
-            return batch, self._kept[index]
-        fp32 = self._float(batch.feeds)
-        if bytes_in(fp32) * len(self.batches) <= self._device.memory.outputs:
-            self._kept[index] = fp32
-        return batch, fp32
+    def _load(self, index: int) -> tuple[int, Batch]:
+        return index, self.batches[index]
+
+    def _references(self, stack: list[tuple[int, Batch]]) -> list[tuple[Batch, Feeds]]:
+        missing = {index: batch.feeds for index, batch in stack if index not in self._kept}
+        found = dict(
+            zip(missing, self._float.together([*missing.values()]) if self._float else (), strict=True)
+        )
+        for index, fp32 in found.items():
+            if bytes_in(fp32) * len(self.batches) <= self._device.memory.outputs:
+                self._kept[index] = fp32
+        return [(batch, found[index] if index in found else self._kept[index]) for index, batch in stack]
 
     def _at_outputs(self, tensors: Feeds) -> Feeds:
         return {name: tensors[name] for name in self._outputs}

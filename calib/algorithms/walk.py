@@ -1,7 +1,8 @@
 """Carries batches through the float model and the quantized one together, a layer at a time."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +25,7 @@ from calib.plan.spec import Spec
 from calib.plan.write_qdq import simulate
 from calib.runtime.memory import bytes_in
 from calib.runtime.segments import Segments
+from calib.stream.batching import Batch
 from calib.stream.padding import token_mask, without_padding
 
 _PATCH_VALUES = 2**25
@@ -79,11 +81,12 @@ class Walk:
             self._rounded.cut(0, start, first, partial(simulate, plan=plan)),
         )
 
-        def catch_up(index: int) -> _Trail:
-            feeds = self._data[index].feeds
-            return _Trail(exact(feeds), rounded(feeds), token_mask(feeds))
+        def catch_up(batches: list[Batch]) -> Iterator[_Trail]:
+            feeds = [batch.feeds for batch in batches]
+            return map(_Trail, exact.together(feeds), rounded.together(feeds), map(token_mask, feeds))
 
-        for trail in self._device.map(catch_up, range(len(self._trails), needed)):
+        missing = range(len(self._trails), needed)
+        for trail in self._device.map_stacks(catch_up, missing, self._data.__getitem__):
             self._trails.append(trail)
             if self._held() > memory * 0.75:
                 break
@@ -96,26 +99,33 @@ class Walk:
         alive, wanted = self._exact.liveness.alive_at(stop), _columns_wanted(node)
         share = wanted / len(self._trails) / max(1, self._positions[made])
 
-        def visit(index: int) -> tuple[Feeds, Columns]:
-            trail, random = self._trails[index], np.random.default_rng([start, index])
-            after = step(trail.exact)
+        def at_layer(index: int, after: Feeds) -> list[np.ndarray]:
+            trail = self._trails[index]
             # Rows that may have swapped places would be fitted to each other's outputs.
             source = trail.exact if made in self._reordered else trail.rounded
-            inputs, outputs = (_real(node, each, trail.mask) for each in (source[given], after[made]))
-            # Behind a plugin's NMS, the two models may not have the same rows.
-            count = math.ceil(share * positions_in(node, outputs)) if len(inputs) == len(outputs) else 0
-            columns = sample_columns(node, inputs, outputs, count, random)
-            patches = spec.fake_quantize(columns.patches) if spec else columns.patches
-            return {name: after[name] for name in alive}, Columns(patches, columns.outputs)
+            return [_real(node, each, trail.mask) for each in (source[given], after[made])]
+
+        def sampled(index: int, inputs: np.ndarray, outputs: np.ndarray) -> Columns:
+            count = math.ceil(share * positions_in(node, outputs))
+            columns = sample_columns(node, inputs, outputs, count, np.random.default_rng([start, index]))
+            return Columns(spec.fake_quantize(columns.patches), columns.outputs) if spec else columns
+
+        def visit(indices: list[int]) -> Iterator[tuple[Feeds, Columns | None]]:
+            results = step.together([self._trails[index].exact for index in indices])
+            joined = _joined(zip(indices, map(at_layer, indices, results), strict=True))
+            for index, after in zip(indices, results, strict=True):
+                columns = sampled(index, *joined[index]) if index in joined else None
+                yield {name: after[name] for name in alive}, columns
 
         each, checks = math.ceil(wanted / len(self._trails)), len(self._trails[1::_CHECK_EVERY])
         fitting, checking = (
-            ColumnBuffer(node, each * count) for count in (len(self._trails) - checks, checks)
+            ColumnBuffer(self._device, node, each * count) for count in (len(self._trails) - checks, checks)
         )
         held = 0
-        for index, (after, part) in enumerate(self._device.map(visit, range(len(self._trails)))):
+        for index, (after, part) in enumerate(self._device.map_stacks(visit, range(len(self._trails)))):
             self._trails[index].exact = after
-            (checking if index % _CHECK_EVERY == 1 else fitting).add(part)
+            if part:
+                (checking if _is_for_checking(index) else fitting).add(part)
             if (held := held + 2 * bytes_in(after)) > self._device.memory.activations:
                 break
         self._trails = self._trails[: index + 1]
@@ -124,13 +134,31 @@ class Walk:
     def advance(self, start: int, stop: int, plan: Plan) -> None:
         """Move the quantized model past the layer at `start`, now that it is fitted."""
         step = self._rounded.cut(start, stop, self._trails[0].rounded, partial(simulate, plan=plan))
-        for trail, after in zip(
-            self._trails, self._device.map(lambda each: step(each.rounded), self._trails), strict=True
-        ):
+        results = self._device.map_stacks(step.together, (trail.rounded for trail in self._trails))
+        for trail, after in zip(self._trails, results, strict=True):
             trail.rounded = after
 
     def _held(self) -> int:
         return sum(bytes_in(trail.exact) + bytes_in(trail.rounded) for trail in self._trails)
+
+
+def _is_for_checking(index: int) -> bool:
+    return index % _CHECK_EVERY == 1
+
+
+def _joined(batches: Iterable[tuple[int, list[np.ndarray]]]) -> dict[int, list[np.ndarray]]:
+    """A layer's inputs and outputs by batch. Those that can be sampled as one are joined, under the first's index."""
+    groups: dict[Hashable, dict[int, list[np.ndarray]]] = defaultdict(dict)
+    for index, (inputs, outputs) in batches:
+        # Behind a plugin's NMS, the two models may not have the same rows.
+        if len(inputs) == len(outputs):
+            groups[_is_for_checking(index), inputs.shape[1:] or index][index] = [inputs, outputs]
+    return {
+        min(group): [
+            np.concatenate(side) if side[1:] else side[0] for side in zip(*group.values(), strict=True)
+        ]
+        for group in groups.values()
+    }
 
 
 def _real(layer: ir.Node, array: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

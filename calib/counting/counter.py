@@ -1,8 +1,24 @@
 """Opens the counter that suits a device."""
 
+from typing import TYPE_CHECKING, cast
+
+from calib.counting.counters import Counters
 from calib.counting.cpu import CpuCounter
 from calib.counting.job import DeviceCounter, Job
 from calib.runtime.device import Device
+
+if TYPE_CHECKING:
+    from calib.counting.cuda.counter import GpuCounters
+    from calib.runtime.cuda.gpu import Gpu
+
+
+def counters_on(device: Device) -> "Counters | GpuCounters":
+    """One tensor's running count, for arrays that are on `device`."""
+    if type(device) is Device:
+        return Counters()
+    from calib.counting.cuda.counter import GpuCounters
+
+    return GpuCounters(cast("Gpu", device).cuda)
 
 
 def counter_on(device: Device, job: Job) -> DeviceCounter:
@@ -10,7 +26,6 @@ def counter_on(device: Device, job: Job) -> DeviceCounter:
         return CpuCounter(job, device.threads)
     # These import PyTorch, which takes seconds.
     from calib.counting.cuda.counter import CudaCounter
-    from calib.runtime.cuda.gpu import Gpu
 
-    assert isinstance(device, Gpu)
-    return CudaCounter(device.card, device.checks, job, device.threads)
+    gpu = cast("Gpu", device)
+    return CudaCounter(gpu.cuda, gpu.checks, job, device.threads)

@@ -25,13 +25,14 @@ class Editor:
         self._taken.add(name)
         return name
 
-    def add_constant(self, name: str, array: np.ndarray) -> ir.Value:
-        tensor = ir.tensor(np.asarray(array, order="C"), name=self.fresh(name))
+    def add_constant(self, name: str, array: np.ndarray | ir.LazyTensor) -> ir.Value:
+        tensor = array if isinstance(array, ir.LazyTensor) else ir.tensor(np.asarray(array, order="C"))
+        tensor.name = self.fresh(name)
         value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
-    def set_constant(self, node: ir.Node, index: int, array: np.ndarray) -> None:
+    def set_constant(self, node: ir.Node, index: int, array: np.ndarray | ir.LazyTensor) -> None:
         """Give `node` a new constant input. Other nodes that read the old one keep it."""
         old = optional(node, index)
         name = f"{name_of(node.outputs[0])}_bias" if old is None else name_of(old)

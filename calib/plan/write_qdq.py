@@ -12,6 +12,7 @@ from calib.graph.queries import constant, is_constant, name_of, operand, produce
 from calib.model.model import Model
 from calib.plan.plan import Plan
 from calib.plan.spec import SCALE_FLOOR, NumberFormat, Spec
+from calib.runtime.derived import DerivedWeight
 
 
 def simulated(model: Model, plan: Plan) -> Model:
@@ -22,14 +23,17 @@ def simulated(model: Model, plan: Plan) -> Model:
 
 
 def simulate(graph: ir.Graph, plan: Plan) -> None:
-    """As `write_qdq`, but weights are rounded here and now, which ONNX Runtime takes ten times as long to do."""
+    """As `write_qdq`, but weights are rounded by their spec, which ONNX Runtime takes ten times as long to do."""
     editor, nodes, rest = Editor(graph), producers(graph), []
     for edge, spec in plan.specs.items():
         value = (
             operand(nodes[edge.reader], edge.index) if edge.reader in nodes and edge.index != OUTPUT else None
         )
         if value is not None and is_constant(value) and value.dtype == ir.DataType.FLOAT:
-            editor.set_constant(nodes[edge.reader], edge.index, spec.fake_quantize(constant(value)))
+            assert value.const_value is not None
+            editor.set_constant(
+                nodes[edge.reader], edge.index, DerivedWeight(value.const_value, spec.fake_quantize)
+            )
         else:
             rest.append(edge)
     write_qdq(graph, plan.only(rest))

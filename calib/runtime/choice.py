@@ -1,9 +1,9 @@
 """Chooses the device that `--device` asks for."""
 
 import ctypes
-import sys
 
 from calib.errors import CalibError, notify
+from calib.runtime.cuda.opening import DRIVER_LIBRARY, open_context
 from calib.runtime.device import Device
 from calib.runtime.memory import Budget
 from calib.runtime.resources import usable_cores
@@ -13,12 +13,14 @@ DEVICES = ("auto", "cpu", "cuda")
 
 
 def choose_device(
-    device: str = "auto",
+    device: str | Device = "auto",
     threads: int | None = None,
     memory: int | None = None,
     workload: Workload | None = None,
 ) -> Device:
     """With `auto`, the GPU if it works and would finish `workload` sooner than the CPU."""
+    if isinstance(device, Device):
+        return device
     if device not in DEVICES:
         raise CalibError(f"There is no device '{device}'. Choose one of: {', '.join(DEVICES)}.")
     if threads is not None and threads < 1:
@@ -41,18 +43,16 @@ def choose_device(
 def _open_cuda(threads: int, memory: Budget) -> Device:
     if not _has_driver():
         raise CalibError("No NVIDIA driver is installed, so there is no GPU to use.")
-    from calib.runtime.cuda.opening import open_card
-
-    card = open_card()
+    cuda = open_context()
     from calib.runtime.cuda.gpu import Gpu  # It imports PyTorch, which only now is known to be there.
 
-    return Gpu(card, threads, memory)
+    return Gpu(cuda, threads, memory)
 
 
 def _has_driver() -> bool:
     """Asked first, since importing PyTorch only to hear no takes seconds."""
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         return False
     return True

@@ -35,9 +35,29 @@ class Device:
         """Its kind and whatever else decides the last bits of an activation."""
         return f"cpu ({platform.machine()}, ONNX Runtime {ort.__version__})"
 
-    def runner(self, model: Model, outputs: Sequence[str]) -> Runner:
+    def runner(self, model: Model, outputs: Sequence[str], *, resident: bool = False) -> Runner:
+        """The results of a `resident` runner stay on the device, where NumPy's functions work on them."""
         # One sample a core is faster than all cores on one sample, and no thread count changes its result.
         return OrtRunner(model, outputs, threads=1)
+
+    def empty(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """An array on the device."""
+        return np.empty(shape, np.float32)
+
+    def cholesky(self, matrices: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The lower factors, which may overwrite `matrices`. SciPy stays in float32, where NumPy would copy."""
+        from scipy.linalg import cholesky
+
+        for matrix in matrices:
+            matrix[...] = cholesky(matrix.T, overwrite_a=True, check_finite=False).T
+        return matrices
+
+    def cholesky_solve(self, factors: NDArray[np.float32], rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`rows` times the inverses of the matrices that `factors` came from."""
+        from scipy.linalg import cho_solve
+
+        pairs = zip(factors, rows, strict=True)
+        return np.array([cho_solve((lower.T, False), each.T, check_finite=False).T for lower, each in pairs])
 
     def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
         """The distance between each pair of samples along axis 0."""
@@ -61,6 +81,19 @@ class Device:
                 yield pending.popleft().result()
         finally:
             wait([future for future in pending if not future.cancel()])
+
+    def map_stacks(
+        self,
+        function: Callable[[list[Any]], Iterable[_Result]],
+        items: Iterable[Any],
+        load: Callable[[Any], Any] | None = None,
+    ) -> Iterator[_Result]:
+        """All that `function` gives for each stack of `items`, which are as many as should run `together`.
+
+        The CPU takes one item a thread. If there is a `load`, such as decoding, each item goes through it first.
+        """
+        for results in self.map(lambda item: list(function([load(item) if load else item])), items):
+            yield from results
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:

@@ -1,13 +1,13 @@
 """How many cores and how much memory this process may use, inside a container or a Slurm job too."""
 
-import ctypes
 import gc
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from calib._util.heap import trim_heap
 
 _ASSUMED_MEMORY = 8 * 2**30
 
@@ -50,9 +50,3 @@ def return_freed_memory() -> None:
     """Graphs hold cycles, so a discarded one keeps its weights until the collector runs."""
     gc.collect()
     trim_heap()
-
-
-def trim_heap() -> None:
-    """glibc keeps what is freed between long-lived blocks, so a long run would creep upward."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))

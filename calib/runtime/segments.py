@@ -34,7 +34,9 @@ class Segment:
 
     def _joined(self, tensors: Feeds, results: Feeds) -> Feeds:
         # Copies, because a result that is kept would pin its session's whole arena.
-        copies = {name: each.copy() for name, each in results.items()}
+        copies = {
+            name: each.copy() if isinstance(each, np.ndarray) else each for name, each in results.items()
+        }
         return {name: tensors[name] for name in self.passed} | copies
 
 
@@ -69,7 +71,8 @@ class Segments:
         if edit is not None:
             edit(graph)
         model = self._model.with_graph(ir.Model(graph, ir_version=self._model.ir.ir_version))
-        return Segment(passed, [name_of(value) for value in graph.inputs], self._device.runner(model, made))
+        runner = self._device.runner(model, made, resident=stop < len(self.nodes) or bool(watch))
+        return Segment(passed, [name_of(value) for value in graph.inputs], runner)
 
     def _extract(self, nodes: Sequence[ir.Node], outputs: Sequence[str], example: Feeds) -> ir.Graph:
         """`convenience.extract` would walk the whole graph for each cut, which is quadratic over a model."""
@@ -85,7 +88,7 @@ class Segments:
         ).clone()
         # Shape inference stops at plugins, but a graph's inputs need types.
         for value in graph.inputs:
-            if isinstance(array := example[name_of(value)], np.ndarray):
+            if hasattr(array := example[name_of(value)], "dtype"):
                 value.dtype = ir.DataType.from_numpy(array.dtype)
                 value.shape = value.shape if value.shape is not None else ir.Shape([None] * array.ndim)
         return graph

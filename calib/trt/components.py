@@ -122,9 +122,9 @@ def _torch(part: Part) -> None:
 
 
 def try_kernels(_: Part) -> None:
-    from calib.runtime.cuda.opening import open_card
+    from calib.runtime.cuda.opening import open_context
 
-    open_card()
+    open_context()
 
 
 def _tensorrt(*, rtx: bool) -> Callable[[Part], None]:

@@ -16,6 +16,7 @@ from calib.model.load import ModelLike, load_model
 from calib.model.model import Model
 from calib.model.plugins import Plugins
 from calib.runtime.choice import choose_device
+from calib.runtime.resources import quick_collections
 from calib.runtime.workload import Workload
 from calib.stream.batch_stream import BatchStream
 from calib.stream.model_and_data import model_and_stream
@@ -41,6 +42,7 @@ class Evaluation:
 
     @property
     def sqnr_db(self) -> float:
+        """The outputs' signal-to-quantization-noise ratio, in dB."""
         return float(self._results[0]["sqnr_db"])
 
     @property
@@ -54,11 +56,11 @@ class Evaluation:
         return self._results[0].get("drop")
 
     def to_dict(self) -> dict[str, Any]:
-        """What `calib eval --format json` prints: the first model's figures, and everyone's under "results"."""
+        """Returns what `calib eval --format json` prints: the first model's figures, and all under "results"."""
         return copy.deepcopy({**self._results[0], "results": self._results})
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a quantized model."""
+        """Returns one row for each quantized model."""
         import pandas as pd
 
         frame = pd.DataFrame(self._results).set_index("name")
@@ -75,6 +77,7 @@ class Evaluation:
         )
 
 
+@quick_collections()
 def evaluate(
     model: ModelLike,
     quantized: Quantized | Sequence[Quantized] | Mapping[str, Quantized],
@@ -98,7 +101,7 @@ def evaluate(
     Args:
         model: The float model.
         quantized: A table or a Q/DQ model, or the path of one or of a built engine; or a list or dict of those.
-        data: The samples to judge on, which should not be those that calibrated.
+        data: The validation samples, which should differ from the calibration samples.
         labels: Classes, as for `BatchStream`; or for a detector, a folder of YOLO labels or a COCO JSON file.
         simulate: Whether a table is used as TensorRT 10 would use it (`cache`), or as `export` would (`qdq`).
         float_model: The model that the first table is for, if that has other weights than `model`.
@@ -108,9 +111,17 @@ def evaluate(
         decode: `decode(outputs, (height, width))` reads one sample of a detector whose layout calib does not know.
         p: The power of the Minkowski distance.
         plugins: NumPy references for the model's plugin nodes.
-        device: `auto`, `cpu` or `cuda`.
+        device: `cpu`, `cuda`, or `auto` for whichever should finish sooner.
         threads: How many samples run at once.
         memory: The bytes that samples and activations may take.
+
+    Returns:
+        An `Evaluation`, with the first model's `sqnr_db`, `agreement` and `drop`. Its `to_frame()` and `to_dict()`
+        have every figure of every model.
+
+    Example:
+        images = calib.BatchStream("validation/", preprocess="imagenet")
+        calib.evaluate("model.onnx", ["entropy.cache", "model.int8.onnx"], images).to_frame()
     """
     if simulate not in SIMULATIONS:
         raise CalibError(f"A table cannot be simulated as '{simulate}'. Choose cache or qdq.")
@@ -120,7 +131,7 @@ def evaluate(
     named = _named(quantized)
     chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes=1 + len(named)))
     other = None if float_model is None else load_model(float_model, plugins)
-    if other and _ends(other) != _ends(loaded):
+    if other and _inputs_and_outputs(other) != _inputs_and_outputs(loaded):
         raise CalibError(
             f"{other.name}: its inputs or outputs differ from those of {loaded.name}. "
             "Give the model that `run --float-model` made from a Q/DQ model of that one."
@@ -139,7 +150,7 @@ def evaluate(
     return Evaluation(outcomes)
 
 
-def _ends(model: Model) -> tuple[set[str], set[str]]:
+def _inputs_and_outputs(model: Model) -> tuple[set[str], set[str]]:
     return {spec.name for spec in model.inputs}, set(model.outputs)
 
 

@@ -25,6 +25,7 @@ from calib.plan.plan import node_of
 from calib.runtime.choice import choose_device
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
+from calib.runtime.resources import quick_collections
 from calib.runtime.workload import Workload
 from calib.stream.batch_stream import BatchStream
 from calib.stream.batching import Batch
@@ -48,7 +49,7 @@ class Sensitivity:
     _rows: Sequence[tuple[str, str, float, float, int]] = field(repr=False)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a quantized layer, the most costly first. `macs` counts its multiply-adds a sample."""
+        """Returns one row per quantized layer, the most sensitive first. `macs` is its multiply-adds per sample."""
         import pandas as pd
 
         return pd.DataFrame(self._rows, columns=COLUMNS)
@@ -63,6 +64,7 @@ class Sensitivity:
         return f"Sensitivity of {counted(len(self._rows), 'layer')}, on {counted(self.samples, 'sample')}"
 
 
+@quick_collections()
 def sensitivity(
     model: ModelLike,
     table: Table | PathLike,
@@ -85,8 +87,12 @@ def sensitivity(
         samples: How many to draw.
         task, decode, plugins, device, threads, memory: As for `evaluate`.
 
+    Returns:
+        A `Sensitivity`, whose `to_frame()` ranks the layers.
+
     Example:
-        >>> calib.sensitivity("model.onnx", "model.cache", images).to_frame().head()
+        images = calib.BatchStream("images/", preprocess="imagenet")
+        calib.sensitivity("model.onnx", "model.cache", images).to_frame().head()
     """
     if samples < 1:
         raise CalibError(f"samples is {samples}. Give 1 or more.")
@@ -121,7 +127,7 @@ def sensitivity(
 
 
 def count_macs(device: Device, model: Model, layers: Sequence[Layer], batch: Batch) -> dict[str, int]:
-    """Each layer's multiply-adds a sample, from the sizes that `batch` gives. One that cannot be watched has none."""
+    """Each layer's multiply-adds per sample, at the sizes that `batch` gives. One behind a plugin has none."""
     nodes = {
         layer.name: node_of(model, layer.output)
         for layer in layers
@@ -134,7 +140,9 @@ def count_macs(device: Device, model: Model, layers: Sequence[Layer], batch: Bat
         name_of(value): value.const_value.shape.numpy() for value in values if value.const_value is not None
     }
     watched = list({name_of(value) for value in values} - shapes.keys())
-    shapes |= {name: array.shape for name, array in device.runner(model, watched)(batch.feeds).items()}
+    shapes |= {
+        name: array.shape for name, array in device.runner(model, watched, resident=True)(batch.feeds).items()
+    }
     macs = dict.fromkeys((layer.name for layer in layers), 0)
     for name, node in nodes.items():
         first, second, result = (

@@ -3,14 +3,15 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from calib._util.progress import progress_bar
 from calib._util.text import some
-from calib.errors import warn
+from calib.errors import CalibError, warn
 from calib.graph.patterns.head import before_head
 from calib.metrics.comparison import Change
 from calib.metrics.detailed import DetailedScorecard
@@ -40,13 +41,13 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Entrant:
+class _Variant:
     """`inner` are the tensors before the head that the runner gives beside the outputs."""
 
     name: str
     mode: str
     runner: Runner
-    card: DetailedScorecard
+    scorecard: DetailedScorecard
     layers: Mapping[str, str] = field(default_factory=dict)
     reasons: Mapping[str, str] = field(default_factory=dict)
     inner: Sequence[str] = ()
@@ -62,9 +63,9 @@ class _Entrant:
         facts["layers_float"] = len(floats)
         if isinstance(self.runner, EngineRunner):
             facts = dict.fromkeys(facts) | {"latency_ms": self.runner.latency_ms()}
-        figures = {"name": self.name, "as": self.mode, **facts, **self.card.figures()}
+        figures = {"name": self.name, "as": self.mode, **facts, **self.scorecard.figures()}
         named = {each["class"]: each["name"] for each in figures.get("per_class", ()) if each["name"]}
-        return Outcome(figures, self.card.changes, {**self.card.rules.class_names, **named}, floats)
+        return Outcome(figures, self.scorecard.changes, {**self.scorecard.rules.class_names, **named}, floats)
 
 
 def side_by_side(
@@ -84,26 +85,33 @@ def side_by_side(
     if set(inner) == set(model.outputs) or not model.blocked.isdisjoint(inner):
         inner = []
 
-    def runner_of(variant: Model, more: Sequence[str]) -> Runner:
-        return device.runner(variant, list(dict.fromkeys([*outputs, *more])))
+    def runner_of(quantized: Model, more: Sequence[str]) -> Runner:
+        return device.runner(quantized, list(dict.fromkeys([*outputs, *more])))
 
-    def entrant(name: str, given: Quantized, base: Model) -> _Entrant:
-        card = DetailedScorecard(device, rules)
+    def open_variant(name: str, given: Quantized, base: Model) -> _Variant:
+        scorecard = DetailedScorecard(device, rules)
         if isinstance(given, str | os.PathLike) and is_engine(given):
-            return _Entrant(name, "engine", engines.enter_context(open_engine(given, model, outputs)), card)
+            return _Variant(
+                name, "engine", engines.enter_context(open_engine(given, model, outputs)), scorecard
+            )
         made = simulation(base, given, simulate, name)
         # Another tool may have renamed the tensors.
         known = inner if all(each in made.model.values for each in inner) else []
-        return _Entrant(name, made.mode, runner_of(made.model, known), card, made.layers, made.reasons, known)
+        return _Variant(
+            name, made.mode, runner_of(made.model, known), scorecard, made.layers, made.reasons, known
+        )
 
     with ExitStack() as engines:
-        entrants = [entrant(*named[0], first_is_for or model), *(entrant(*each, model) for each in named[1:])]
-        runners = [runner_of(model, inner), *(each.runner for each in entrants)]
+        variants = [
+            open_variant(*named[0], first_is_for or model),
+            *(open_variant(*each, model) for each in named[1:]),
+        ]
+        runners = [runner_of(model, inner), *(each.runner for each in variants)]
         for batch, (fp32, *others) in _passes(device, stream, samples, model.batch or 1, runners):
-            for each, int8 in zip(entrants, others, strict=True):
-                each.card.add(batch, _only(outputs, fp32), _only(outputs, int8))
-                each.card.add_before_head(batch, _only(each.inner, fp32), _only(each.inner, int8))
-        return [each.outcome() for each in entrants]
+            for each, int8 in zip(variants, others, strict=True):
+                each.scorecard.add(batch, _only(outputs, fp32), _only(outputs, int8))
+                each.scorecard.add_before_head(batch, _only(each.inner, fp32), _only(each.inner, int8))
+        return [each.outcome() for each in variants]
 
 
 def _passes(
@@ -112,20 +120,26 @@ def _passes(
     samples: Sequence[Sample] | None,
     size: int,
     runners: Sequence[Runner],
-) -> Iterable[tuple[Batch, list[Feeds]]]:
-    # Samples share a pass only where the model insists: a free first axis does not prove them independent.
-    def run(group: list[Sample]) -> list[tuple[Batch, list[Feeds]]]:
+) -> Iterable[tuple[Batch, Sequence[Feeds]]]:
+    def run_alone(whole: Batch) -> list[tuple[Batch, Sequence[Feeds]]]:
         return [
             (batch, [fp32, *(runner(batch.feeds) for runner in runners[1:])])
-            for whole in batches_of(stream, group, size)
             for batch, fp32 in attempted(lambda each: runners[0](each.feeds), whole, stream.on_bad_sample)
         ]
 
+    def run(groups: list[list[Batch]]) -> list[tuple[Batch, Sequence[Feeds]]]:
+        batches = list(chain.from_iterable(groups))
+        if len(groups) > 1:
+            with suppress(CalibError):  # Running them one by one finds the sample at fault.
+                results = [runner.together([batch.feeds for batch in batches]) for runner in runners]
+                return list(zip(batches, zip(*results, strict=True), strict=True))
+        return [result for batch in batches for result in run_alone(batch)]
+
+    # Samples share a pass only where the model insists: a free first axis does not prove them independent.
+    groups = grouped(samples or stream.samples(), size)
     batch = None
     with progress_bar("Evaluating", len(samples) if samples else stream.count) as advance:
-        for batch, results in chain.from_iterable(
-            device.map(run, grouped(samples or stream.samples(), size))
-        ):
+        for batch, results in device.map_stacks(run, groups, partial(batches_of, stream, size=size)):
             yield batch, results
             advance(len(batch.samples))
     if batch is None:

@@ -72,12 +72,12 @@ def _check_same_model(model: Model, other: Model, name: str) -> None:
     same_inputs = {spec.name for spec in model.inputs} == {spec.name for spec in other.inputs}
     if not (same_inputs and all(_has_output(other, model.values[name]) for name in model.outputs)):
         raise CalibError(
-            f"{name}: its inputs or outputs differ from those of {model.name}. Give a Q/DQ model of that very model."
+            f"{name}: its inputs or outputs differ from those of {model.name}. Give a Q/DQ model of that same model."
         )
     if model.has_qdq:
-        warn(f"{model.name}: has Q/DQ nodes, so it is no float reference. Give the float model first.")
+        warn(f"{model.name} has Q/DQ nodes, so it cannot be the float reference. Give the float model first.")
     elif not other.has_qdq:
-        warn(f"{name}: has no Q/DQ nodes, so these figures say nothing about INT8.")
+        warn(f"{name} has no Q/DQ nodes, so these figures say nothing about INT8.")
 
 
 def _has_output(model: Model, wanted: ir.Value) -> bool:

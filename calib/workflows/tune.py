@@ -90,8 +90,13 @@ def tune(
         exclude, fp16, precision: As for `export`.
         labels, task, confidence, metric, decode, plugins, device, threads, memory: As for `evaluate`.
 
+    Returns:
+        A `Tuning`, with the Q/DQ `model`, a `table` for the float model, their `sqnr_db`, and the search's figures
+        in `to_dict()`.
+
     Example:
-        >>> calib.tune("model.onnx", images, max_float=5).model.write("model.int8.onnx")
+        images = calib.BatchStream("images/", preprocess="imagenet")
+        calib.tune("model.onnx", images, max_float=5).model.write("model.int8.onnx")
     """
     _check_limits(max_float, max_drop)
     format = number_format(precision)

@@ -1,4 +1,5 @@
 from collections import namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from calib.algorithms.gptq import compensated
 from calib.algorithms.im2col import Columns
 from calib.algorithms.layerwise import fit_matrix
 from calib.plan.spec import FP8, INT8
+from calib.runtime.device import Device
 from tests.graphs import sqnr
 from tests.support import gaussian
 
@@ -14,7 +16,9 @@ Fitted = namedtuple("Fitted", "weights scales shift")
 
 
 def fit_layer(w, fitting, checking, *, has_bias, format=INT8):
-    return Fitted(*fit_matrix(w, fitting, checking, format, compensated, has_bias=has_bias))
+    return Fitted(
+        *fit_matrix(w, fitting, checking, format, partial(compensated, Device(1)), has_bias=has_bias)
+    )
 
 
 def correlated(groups, features, count, seed):

@@ -1,4 +1,4 @@
-"""Counts a job on the card: only pixels go up, and only histograms come down."""
+"""Counts a job on the GPU: only pixels are uploaded, and only histograms downloaded."""
 
 import weakref
 from collections import deque
@@ -11,48 +11,63 @@ from torch import Tensor
 
 from calib._util.progress import Advance
 from calib._util.text import counted
-from calib.counting.cuda.decoding import PIXELS, AlreadyDecoded, Decoder, alike
+from calib.counting.cuda.decoding import PIXELS, AlreadyDecoded, Decoder, uniformly_normalised
 from calib.counting.cuda.feeding import Stack, Stacker, Uploader, size_of
-from calib.counting.cuda.sizing import depth_for, total_size
+from calib.counting.cuda.sizing import depth_for
 from calib.counting.job import Job, Pass, Tally, groups, passes
 from calib.errors import CalibError, notify
 from calib.graph.shapes import tensor_sizes
+from calib.histogram import Histogram
 from calib.model.ort_runner import OrtRunner
 from calib.model.session import RuntimeRefusal
-from calib.runtime.cuda.card import Card, is_out_of_memory, too_large
+from calib.runtime.cuda.array import tensor_of
 from calib.runtime.cuda.check import Checks
-from calib.runtime.cuda.histogram import CardHistogram
-from calib.runtime.cuda.program import Program, Sighting
+from calib.runtime.cuda.context import CudaContext, is_out_of_memory, out_of_memory_error
+from calib.runtime.cuda.histogram import GpuHistogram
+from calib.runtime.cuda.program import Observed, Program
 from calib.runtime.cuda.stacking import RaggedError
 from calib.stream.batching import Batch, attempted
 from calib.stream.sample import Sample
 
-# Any further, and staged copies would pile up, and the progress bar would run ahead of the card.
+# Any further, and staged copies would pile up, and the progress bar would run ahead of the GPU.
 _STACKS_AHEAD = 2
-# ONNX Runtime holds all of a checked pass's tensors at once, so a large model has one pass checked, not two.
-_MOST_VALUES_CHECKED = 2**28
 
 
 @dataclass
 class _Counts:
     """The histograms of one half of the samples, and which of them have been added to."""
 
-    histograms: dict[str, CardHistogram]
+    histograms: dict[str, GpuHistogram]
     used: set[str] = field(default_factory=set)
 
 
+class GpuCounters:
+    """One tensor's running count, as `Counters` keeps it on the CPU."""
+
+    def __init__(self, cuda: CudaContext) -> None:
+        self._cuda = cuda
+        with cuda.active():
+            self._histogram = GpuHistogram(cuda.kernels, cuda.device)
+
+    def add(self, values: Any) -> None:
+        with self._cuda.active():
+            self._histogram.add(tensor_of(self._cuda, values))
+
+    def histogram(self) -> Histogram:
+        with self._cuda.active():
+            return self._histogram.download()
+
+
 class CudaCounter:
-    def __init__(self, card: Card, checks: Checks, job: Job, threads: int) -> None:
-        self._card, self._checks, self._job, self._threads = card, checks, job, threads
+    def __init__(self, cuda: CudaContext, checks: Checks, job: Job, threads: int) -> None:
+        self._cuda, self._job, self._threads = cuda, job, threads
         self._inputs = {spec.name for spec in job.model.inputs}
-        self._program = Program(job.model, job.tensors, card.device, counted=True)
-        self._uploader = Uploader(card, job.feeder)
+        self._program = Program(job.model, job.tensors, cuda.device, checks, counted=True)
+        self._uploader = Uploader(cuda, job.feeder)
         self._decoder = Decoder(job.feeder, threads)
         weakref.finalize(self, self._decoder.close)
-        self._room = 0  # The input values that a stack may hold.
-        self._values_a_pass = 0
-        self._checked = False
-        self._proven_shapes: set[tuple[tuple[int, ...], ...]] = set()
+        self._capacity = 0  # The input values that a stack may hold.
+        self._working_shapes: set[tuple[tuple[int, ...], ...]] = set()
 
     def count(
         self, samples: Iterable[Sample], advance: Advance, anchors: Mapping[str, float] | None = None
@@ -61,16 +76,16 @@ class CudaCounter:
         counts: dict[tuple[int, int], _Counts] = {}
         queued: deque[Any] = deque()
         for stack in self._stacks(samples, tally, advance):
-            with self._card.active():
+            with self._cuda.active():
                 if (key := (stack[0].half, stack[0].copies)) not in counts:
                     counts[key] = self._fresh_counts(anchors or {})
                 self._count_in_parts(stack, counts[key], set())
-                queued.append(self._card.mark())
+                queued.append(self._cuda.mark())
                 if len(queued) > _STACKS_AHEAD:
                     queued.popleft().synchronize()
             tally.samples += (done := sum(each.samples for each in stack))
             advance(done)
-        with self._card.active():
+        with self._cuda.active():
             for (half, copies), each in counts.items():
                 for name in filter(each.used.__contains__, self._job.tensors):
                     tally.add(half, name, each.histograms[name].download().divided(copies))
@@ -83,11 +98,11 @@ class CudaCounter:
         job, stacker = replace(self._job, feeder=AlreadyDecoded(None)), Stacker()
         for group in groups(self._decoder.decoded(samples), job.model):
             skipped_before = len(tally.skipped)
-            candidates = passes(alike(group, self._job.feeder), job, tally.skipped)
+            candidates = passes(uniformly_normalised(group, self._job.feeder), job, tally.skipped)
             for each in self._runnable(candidates, tally.skipped):
-                if not self._room:
-                    self._size_up(each)
-                if stack := stacker.add(each, self._room):
+                if not self._capacity:
+                    self._choose_capacity(each)
+                if stack := stacker.add(each, self._capacity):
                     yield stack
             if len(tally.skipped) > skipped_before:
                 advance(len(tally.skipped) - skipped_before)
@@ -95,7 +110,7 @@ class CudaCounter:
             yield stack
 
     def _runnable(self, candidates: list[Pass], skipped: list[str]) -> list[Pass]:
-        """Passes that may fail are first tried on the CPU: on the card, a bad index ends the CUDA context."""
+        """Passes that may fail are first tried on the CPU: on the GPU, a bad index ends the CUDA context."""
         if not (skip := self._job.skipping_to(skipped)):
             return candidates
         runnable = []
@@ -110,33 +125,32 @@ class CudaCounter:
         """On PyTorch's operators, only new shapes and indices can. A plugin's reference can fail on anything."""
         has_indices = any(array.dtype.kind != "f" for name, array in each.feeds.items() if name != PIXELS)
         return (
-            has_indices or _shapes(each) not in self._proven_shapes or bool(self._program.operators_on_cpu())
+            has_indices or _shapes(each) not in self._working_shapes or bool(self._program.operators_on_cpu())
         )
 
     def _try(self, batch: Batch) -> None:
         self._on_cpu(self._uploader.on_host(each := Pass(batch, 0)))
-        self._proven_shapes.add(_shapes(each))
+        self._working_shapes.add(_shapes(each))
 
     @cached_property
     def _on_cpu(self) -> OrtRunner:
         return OrtRunner(self._job.model, self._job.tensors, self._threads)
 
-    def _size_up(self, first: Pass) -> None:
+    def _choose_capacity(self, first: Pass) -> None:
         shapes = {name: array.shape for name, array in self._uploader.on_host(first).items()}
         schedule, sizes = self._program.schedule, tensor_sizes(self._job.model.ir, shapes)
-        self._values_a_pass = total_size(schedule, sizes)
-        with self._card.active():
-            self._room = depth_for(self._job, schedule, sizes, self._card.free_bytes()) * size_of(first)
+        with self._cuda.active():
+            self._capacity = depth_for(self._job, schedule, sizes, self._cuda.free_bytes()) * size_of(first)
 
     def _fresh_counts(self, anchors: Mapping[str, float]) -> _Counts:
-        kernels, device = self._card.kernels, self._card.device
+        kernels, device = self._cuda.kernels, self._cuda.device
         try:
             return _Counts(
-                {name: CardHistogram(kernels, device, anchors.get(name)) for name in self._job.tensors}
+                {name: GpuHistogram(kernels, device, anchors.get(name)) for name in self._job.tensors}
             )
         except RuntimeError as error:
             if is_out_of_memory(error):
-                raise too_large(self._card, self._job.model.name) from error
+                raise out_of_memory_error(self._cuda, self._job.model.name) from error
             raise
 
     def _count_in_parts(self, stack: Stack, counts: _Counts, done: set[str]) -> None:
@@ -154,47 +168,36 @@ class CudaCounter:
             if not is_out_of_memory(error):
                 raise
             if len(stack) == 1:
-                raise too_large(self._card, self._job.model.name) from error
-            depth = self._shrink(len(stack) // 2, f"{self._card.name} ran out of memory", stack[0])
+                raise out_of_memory_error(self._cuda, self._job.model.name) from error
+            depth = self._shrink(len(stack) // 2, f"{self._cuda.name} ran out of memory", stack[0])
         # Out here, because an exception keeps the failed attempt's tensors alive.
         start = 0
-        while part := stack[start : start + max(min(depth, self._room // size_of(stack[0])), 1)]:
+        while part := stack[start : start + max(min(depth, self._capacity // size_of(stack[0])), 1)]:
             self._count_in_parts(part, counts, set(done))
             start += len(part)
 
     def _shrink(self, depth: int, cause: str, example: Pass) -> int:
-        if depth * size_of(example) < self._room:
-            self._room = depth * size_of(example)
+        if depth * size_of(example) < self._capacity:
+            self._capacity = depth * size_of(example)
             batch = counted(depth * example.samples, "sample")
-            notify(f"{self._job.model.name}: {cause}; going on with {batch} at a time.")
+            notify(f"{self._job.model.name}: {cause}; continuing with {batch} at a time.")
         return depth
 
     def _count(self, stack: Stack, counts: _Counts, done: set[str]) -> None:
-        def count(seen: Sighting) -> Tensor:
-            name, values, stacked, finish = seen
+        def count(seen: Observed) -> Tensor:
+            name, values, stacked, epilogue = seen
             histogram = None if name in done else counts.histograms.get(name)
             if histogram is None or not (values.is_floating_point() or name in self._inputs):
-                return finish.clamped(finish.biased(values)) if finish else values
+                return epilogue.clamped(epilogue.biased(values)) if epilogue else values
             if stacked:
-                values = histogram.add(values, finish=finish)
+                values = histogram.add(values, epilogue=epilogue)
             else:
-                histogram.add(values.to(self._card.device, non_blocking=True), weight=len(stack))
+                histogram.add(values.to(self._cuda.device, non_blocking=True), weight=len(stack))
             done.add(name)
             counts.used.add(name)
             return values
 
-        feeds = self._uploader.on_card(stack)
-        if not self._checked:
-            self._check(stack, feeds)
-        self._program.run(feeds, count)
-
-    def _check(self, stack: Stack, feeds: Mapping[str, Tensor]) -> None:
-        reference, last = self._checks.reference(self._program), len(stack) - 1
-        rows = {0, last} if 2 * self._values_a_pass <= _MOST_VALUES_CHECKED else {last}
-        self._checks.check(
-            self._program, feeds, {row: reference(self._uploader.on_host(stack[row])) for row in rows}
-        )
-        self._checked = True
+        self._program.run(self._uploader.on_gpu(stack), count)
 
 
 def _shapes(each: Pass) -> tuple[tuple[int, ...], ...]:

@@ -1,7 +1,7 @@
-"""Decodes samples on all cores, in order, a little ahead of the card.
+"""Decodes samples on all cores, in order, a little ahead of the GPU.
 
-Threads alone would fight the launching thread for the interpreter's lock, so where it pays, each thread
-hands its samples to a helper process. This module is all that a helper imports: it must not import PyTorch.
+Threads alone would compete with the launching thread for the GIL, so where it pays, each thread
+hands its samples to a worker process. This module is all that a worker imports: it must not import PyTorch.
 """
 
 import os
@@ -29,28 +29,30 @@ from calib.stream.feeder import Decoded, Feeder
 from calib.stream.preprocess import Preprocess
 from calib.stream.sample import Held, Sample
 
-# Stands in for the input's name where the value is 8-bit pixels, still to be normalised on the card.
+# Stands in for the input's name where the value is 8-bit pixels, still to be normalised on the GPU.
 PIXELS = ""
 _CHUNK_BYTES, _CHUNK_SAMPLES = 2**21, 256
-# For fewer samples, helpers take longer to start than they save.
-_WORTH_HELPERS = 200
-_HELPER = "import sys; sys.path[:] = sys.argv[1:]; from calib.counting.cuda.decoding import serve; serve()"
+# For fewer samples, workers take longer to start than they save.
+_MIN_SAMPLES_FOR_WORKERS = 200
+_WORKER_CODE = (
+    "import sys; sys.path[:] = sys.argv[1:]; from calib.counting.cuda.decoding import serve; serve()"
+)
 _LENGTH = struct.Struct("Q")
 
 
 def decode(feeder: Feeder, sample: Sample) -> Feeds:
     content = sample.load()
     loaded = replace(sample, load=Held(content))
-    if isinstance(content, np.ndarray) and content.dtype == np.uint8 and _card_can_normalise(feeder):
+    if isinstance(content, np.ndarray) and content.dtype == np.uint8 and _gpu_can_normalise(feeder):
         return {PIXELS: np.ascontiguousarray(feeder.pixels(loaded))[np.newaxis]}
     return feeder.feeds(loaded)
 
 
-def _card_can_normalise(feeder: Feeder) -> bool:
+def _gpu_can_normalise(feeder: Feeder) -> bool:
     return isinstance(feeder.preprocess, Preprocess) and len(feeder.inputs) == 1 and "N" in feeder.image.axes
 
 
-def alike(group: list[Sample], feeder: Feeder) -> list[Sample]:
+def uniformly_normalised(group: list[Sample], feeder: Feeder) -> list[Sample]:
     """Decoded samples that can share a pass: if one was normalised on the host, all must be."""
     if len(group) == 1:
         return group
@@ -74,8 +76,8 @@ class Decoder:
     def __init__(self, feeder: Feeder, threads: int) -> None:
         self._feeder, self._threads = feeder, threads
         # A user's function may not pickle, and arrays have nothing to decode.
-        self._can_use_helpers = os.name == "posix" and isinstance(feeder.preprocess, Preprocess)
-        self._helpers: dict[int, _Helper] = {}
+        self._can_use_workers = os.name == "posix" and isinstance(feeder.preprocess, Preprocess)
+        self._workers: dict[int, _Worker] = {}
         self._pool = ThreadPoolExecutor(threads, "calib-decode")
         self._chunk, self._taken = 1, 0
 
@@ -93,13 +95,13 @@ class Decoder:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._can_use_helpers = False
-        for helper in list(self._helpers.values()):
-            helper.close()
+        self._can_use_workers = False
+        for worker in list(self._workers.values()):
+            worker.close()
 
     def _decode_chunk(self, samples: Sequence[Sample]) -> list[Sample]:
         results, size = [], 0
-        for sample, feeds in zip(samples, self._by_helper(samples), strict=True):
+        for sample, feeds in zip(samples, self._by_worker(samples), strict=True):
             try:
                 feeds = feeds or decode(self._feeder, sample)
             except CalibError as error:
@@ -110,17 +112,17 @@ class Decoder:
         self._chunk = min(max(_CHUNK_BYTES * len(samples) // (size or _CHUNK_BYTES), 1), _CHUNK_SAMPLES)
         return results
 
-    def _by_helper(self, samples: Sequence[Sample]) -> Sequence[Feeds | None]:
-        """None for what a helper did not decode. The thread then tries itself, and so raises or warns."""
-        if self._can_use_helpers and self._taken > _WORTH_HELPERS:
+    def _by_worker(self, samples: Sequence[Sample]) -> Sequence[Feeds | None]:
+        """None for what a worker did not decode. The thread then tries itself, and so raises or warns."""
+        if self._can_use_workers and self._taken > _MIN_SAMPLES_FOR_WORKERS:
             try:
-                if threading.get_ident() not in self._helpers:
-                    self._helpers[threading.get_ident()] = _Helper()
-                if (helper := self._helpers[threading.get_ident()]).is_ready():
-                    _send(helper.connection, (self._feeder, samples))
-                    return _receive(helper.connection)
+                if threading.get_ident() not in self._workers:
+                    self._workers[threading.get_ident()] = _Worker()
+                if (worker := self._workers[threading.get_ident()]).is_ready():
+                    _send(worker.connection, (self._feeder, samples))
+                    return _receive(worker.connection)
             except (OSError, EOFError):
-                self._can_use_helpers = False
+                self._can_use_workers = False
         return [None] * len(samples)
 
 
@@ -128,15 +130,15 @@ def _raise(error: CalibError) -> Feeds:
     raise error
 
 
-class _Helper:
-    """A fresh interpreter: `multiprocessing` would fork a process that holds a card, or rerun its script."""
+class _Worker:
+    """A fresh interpreter: `multiprocessing` would fork a process that holds a GPU, or rerun its script."""
 
     def __init__(self) -> None:
-        self._has_greeted = False
+        self._has_started = False
         self.connection, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _HELPER, *map(str, sys.path)],
+                [sys.executable, "-c", _WORKER_CODE, *map(str, sys.path)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -144,12 +146,12 @@ class _Helper:
             )
 
     def is_ready(self) -> bool:
-        """Never waits: the thread has better things to do while its helper starts."""
-        if not self._has_greeted:
+        """Never waits, so the thread can decode while its worker starts."""
+        if not self._has_started:
             with suppress(BlockingIOError):
                 self.connection.recv(1, socket.MSG_DONTWAIT)
-                self._has_greeted = True
-        return self._has_greeted
+                self._has_started = True
+        return self._has_started
 
     def close(self) -> None:
         self._process.kill()
@@ -158,7 +160,7 @@ class _Helper:
 
 
 def serve() -> None:
-    """A helper's life, which ends with its connection."""
+    """A worker's main loop, which ends when its connection closes."""
     warnings.simplefilter("error")
     os.nice(5)  # The thread that launches kernels must never wait for a core.
     connection = socket.socket(fileno=sys.stdin.fileno())

@@ -1,4 +1,4 @@
-"""Gathers forward passes into stacks, and takes each stack up to the card."""
+"""Gathers forward passes into stacks, and uploads each stack."""
 
 from collections.abc import Hashable, Sequence
 
@@ -8,9 +8,8 @@ from torch import Tensor
 from calib.counting.cuda.decoding import PIXELS
 from calib.counting.job import Pass
 from calib.model.inputs import Feeds
-from calib.runtime.cuda.card import Card
-from calib.runtime.cuda.fallback import as_tensor
-from calib.runtime.cuda.upload import torch_dtype, upload_stack
+from calib.runtime.cuda.context import CudaContext
+from calib.runtime.cuda.conversion import as_tensor, torch_dtype
 from calib.stream.feeder import Feeder
 from calib.stream.preprocess import Preprocess
 
@@ -28,16 +27,16 @@ class Stacker:
         self._waiting: dict[Hashable, list[Pass]] = {}
         self._held = 0
 
-    def add(self, each: Pass, room: int) -> Stack | None:
-        """A stack has `room` for so many input values, so one of larger images holds fewer."""
+    def add(self, each: Pass, capacity: int) -> Stack | None:
+        """A stack holds up to `capacity` input values, so one of larger images holds fewer."""
         kind = (each.half, each.copies, *((name, x.shape, x.dtype) for name, x in each.feeds.items()))
         stack = self._waiting.setdefault(kind, [])
         stack.append(each)
         self._held += size_of(each)
-        if (len(stack) + 1) * size_of(each) > room:
+        if (len(stack) + 1) * size_of(each) > capacity:
             return self._take(kind)
         # Images of many sizes may never fill a stack.
-        return self.take_fullest() if self._held > 4 * room else None
+        return self.take_fullest() if self._held > 4 * capacity else None
 
     def take_fullest(self) -> Stack | None:
         return (
@@ -53,16 +52,14 @@ class Stacker:
 
 
 class Uploader:
-    """8-bit images go up as they are, at a quarter of the size, and are normalised on the card."""
+    """8-bit images are uploaded as they are, at a quarter of the size, and are normalised on the GPU."""
 
-    def __init__(self, card: Card, feeder: Feeder) -> None:
-        self._card, self._feeder = card, feeder
+    def __init__(self, cuda: CudaContext, feeder: Feeder) -> None:
+        self._cuda, self._feeder = cuda, feeder
         self._levels: dict[int, Tensor] = {}
 
-    def on_card(self, stack: Stack) -> dict[str, Tensor]:
-        feeds = {
-            name: upload_stack(self._card, [each.feeds[name] for each in stack]) for name in stack[0].feeds
-        }
+    def on_gpu(self, stack: Stack) -> dict[str, Tensor]:
+        feeds = {name: self._cuda.upload([each.feeds[name] for each in stack]) for name in stack[0].feeds}
         return self._normalised(feeds[PIXELS]) if PIXELS in feeds else feeds
 
     def on_host(self, each: Pass) -> Feeds:
@@ -78,7 +75,7 @@ class Uploader:
         image, recipe = self._feeder.image, self._feeder.preprocess
         assert isinstance(recipe, Preprocess)
         levels = self._levels_for(pixels.shape[-1])
-        planes = self._card.kernels.to_planes(pixels.flatten(0, 1), levels, swap=recipe.bgr)
+        planes = self._cuda.kernels.to_planes(pixels.flatten(0, 1), levels, swap=recipe.bgr)
         values = planes.unflatten(0, pixels.shape[:2])
         if image.axes.endswith("C"):
             values = values.movedim(2, -1)
@@ -94,5 +91,5 @@ class Uploader:
             levels = (
                 made.reshape(256, -1).T if self._feeder.image.axes.endswith("C") else made.reshape(-1, 256)
             )
-            self._levels[channels] = as_tensor(levels.astype(np.float32, order="C")).to(self._card.device)
+            self._levels[channels] = as_tensor(levels.astype(np.float32, order="C")).to(self._cuda.device)
         return self._levels[channels]

@@ -1,120 +1,82 @@
-"""Holds the PyTorch engine to ONNX Runtime on the user's own model and data, before any result is kept.
+"""Compares each kind of node with ONNX Runtime, on the user's own model and data, before it is trusted.
 
-Each tensor is compared and then replaced by ONNX Runtime's, so every operator is judged on equal inputs.
-That names the operator at fault, and a rounding that tips a QuantizeLinear or a TopK cannot cascade.
+Both run the one node on the same inputs, so a rounding that tips a QuantizeLinear or a TopK cannot cascade.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from calib.errors import CalibError, notify
+from calib.errors import notify
 from calib.graph.queries import label
-from calib.histogram import Histogram
-from calib.model.inputs import Feeds
-from calib.model.ort_runner import OrtRunner
-from calib.runtime.cuda.card import Card
-from calib.runtime.cuda.fallback import as_tensor
-from calib.runtime.cuda.histogram import CardHistogram
-from calib.runtime.cuda.operators.registry import QDQ
-from calib.runtime.cuda.program import Program, Sighting
+from calib.runtime.cuda.steps import Step
 
 # The error allowed, as a share of the tensor's root mean square.
 _TOLERANCE = 1e-3
-_HALF_TOLERANCE = 2e-2
+_FLOAT16_TOLERANCE = 2e-2
 # A tensor that should cancel to zero has no size of its own to be judged by.
 _NOISE = 1e-5
-
-
-def check_card(card: Card) -> None:
-    """A moment's work for PyTorch and for the counting kernel, to learn now whether either fails here."""
-    values = np.random.default_rng(0).standard_normal(100_003, np.float32)
-    with card.active():
-        counts = CardHistogram(card.kernels, card.device)
-        counts.add(as_tensor(values).to(card.device).relu())
-        if counts.download() != Histogram.of(values.clip(0)):
-            raise CalibError(
-                f"{card.name}: miscounts a test histogram. Use --device cpu, and please report this."
-            )
+# The squares of smaller values add up within float32.
+_EXTREME = 1e14
 
 
 class Checks:
-    """One device's checks. It remembers them, since a search runs hundreds of variants of one model."""
+    """One device's results. They are kept, since a search runs hundreds of variants of one model."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._passed: set[tuple[str, ...]] = set()
+    def __init__(self) -> None:
+        self.agrees: dict[Hashable, bool] = {}
         self._mentioned: set[str] = set()
 
-    def reference(self, program: Program) -> OrtRunner:
-        """ONNX Runtime, for the inputs and for every tensor that the program computes from them."""
-        inputs = [spec.name for spec in program.model.inputs]
-        computed = [name for step in program.schedule.steps for name in step.outputs if name]
-        return OrtRunner(program.model, inputs + computed, self._threads, optimise=False)
+    def compare(
+        self, model_name: str, step: Step, found: Sequence[Tensor], expected: Sequence[Tensor]
+    ) -> bool:
+        """Whether PyTorch's outputs for one pass are ONNX Runtime's. If not, the user is told."""
+        for name, ours, theirs in zip(step.outputs, found, expected, strict=False):
+            if name and (difference := _difference(ours.cpu().numpy(), theirs.numpy())):
+                notify(
+                    f"{model_name}: the GPU and ONNX Runtime disagree on '{name}', from {label(step.nodes[-1])}: "
+                    f"{difference}. That node and those like it run on the CPU, which is slower."
+                )
+                self._mentioned.add(step.op_type)
+                return False
+        return True
 
-    def passed_before(self, program: Program) -> bool:
-        return _nodes(program) <= self._passed
-
-    def check(self, program: Program, feeds: Mapping[str, Tensor], expected: Mapping[int, Feeds]) -> None:
-        """Run the stack `feeds`. `expected` has ONNX Runtime's tensors for some of its passes, by index."""
-        _compare(program, feeds, expected)
-        self._passed |= _nodes(program)
-        if not self._mentioned.issuperset(operators := program.operators_on_cpu()):
-            self._mentioned.update(operators)
+    def mention(self, model_name: str, operators: Iterable[str]) -> None:
+        """Tell the user, once, of operators that run on the CPU."""
+        if new := sorted(set(operators) - self._mentioned):
+            self._mentioned.update(new)
             notify(
-                f"{program.model.name}: the GPU engine cannot run {', '.join(operators)} as used here, "
+                f"{model_name}: calib cannot run {', '.join(new)} on the GPU as used here, "
                 "so those nodes run on the CPU, which is slower."
             )
 
 
-def _nodes(program: Program) -> set[tuple[str, ...]]:
-    """A model's variants differ in their Q/DQ nodes, so one of each kind stands for all."""
-    return {
-        (program.model.sha256, step.op_type, *([] if step.op_type in QDQ else step.outputs))
-        for step in program.schedule.steps
-    }
+def kind_of(step: Step, inputs: Sequence[Tensor | None]) -> Hashable:
+    """Steps of one kind run the same code, so one is checked for all. `inputs` are those of one pass."""
+    node, literal = step.nodes[-1], step.operator.literal if step.operator else ()
+    attributes = str({name: each.value for name, each in node.attributes.items()})
+    values = str([x.tolist() for index, x in enumerate(inputs) if index in literal and x is not None])
+    operands = [(x.shape, x.dtype) for x in inputs[:2] if x is not None]
+    opset = node.graph.opset_imports.get("") if node.graph else None
+    return node.op_type, opset, step.stacked, len(node.inputs), attributes, values, *operands
 
 
-def _compare(program: Program, feeds: Mapping[str, Tensor], expected: Mapping[int, Feeds]) -> None:
-    step_of = {name: step for step in program.schedule.steps for name in step.outputs}
-
-    def compare(seen: Sighting) -> Tensor:
-        values = seen.finish.biased(seen.values) if seen.finish else seen.values
-        values = values.clone(memory_format=torch.contiguous_format)
-        step = step_of.get(seen.name)
-        for index, tensors in expected.items():
-            if seen.name not in tensors:
-                continue
-            right = as_tensor(np.asarray(tensors[seen.name])).to(values.device)
-            found = values[index] if seen.stacked else values
-            # What ONNX Runtime itself made here can differ only by being random.
-            if (step is None or step.operator is not None) and (fault := _fault(found, right)):
-                source = f"from {label(step.nodes[-1])}" if step else "an input"
-                raise CalibError(
-                    f"{program.model.name}: the GPU and ONNX Runtime disagree on '{seen.name}', {source}: {fault}. "
-                    "Use --device cpu for this model."
-                )
-            found.copy_(right)
-        return seen.finish.clamped(values) if seen.finish else values
-
-    program.run(feeds, compare)
-
-
-def _fault(found: Tensor, right: Tensor) -> str | None:
+def _difference(found: np.ndarray, right: np.ndarray) -> str | None:
     if (found.shape, found.dtype) != (right.shape, right.dtype):
         return f"it is {found.dtype} {list(found.shape)} instead of {right.dtype} {list(right.shape)}"
-    tolerance = _HALF_TOLERANCE if right.dtype == torch.float16 else _TOLERANCE
-    found, right = found.double(), right.double()
-    alike = (found == right) | (found.isnan() & right.isnan())
-    # Leaving out what is equal keeps a mask's -3.4e38 from excusing every other error.
-    extreme = alike & ~(right.abs() < 1e30)
-    error = (found - right).masked_fill(alike, 0).norm().item()
-    size = right.masked_fill(extreme, 0).norm().item()
-    if math.isfinite(error) and error <= tolerance * size + _NOISE * math.sqrt(right.numel()):
-        return None
+    tolerance = _FLOAT16_TOLERANCE if right.dtype == np.float16 else _TOLERANCE
+    with np.errstate(all="ignore"):
+        found, right = (each.astype(np.float32, copy=False).ravel() for each in (found, right))
+        # A mask's -3.4e38 is compared apart, or it would excuse every other error.
+        if (extreme := ~(np.abs(right) < _EXTREME)).any():
+            if not np.allclose(found[extreme], right[extreme], tolerance, equal_nan=True):
+                return "their extreme or non-finite values differ"
+            found, right = found[~extreme], right[~extreme]
+        error, size = (math.sqrt(np.square(each).sum()) for each in (found - right, right))
     if not math.isfinite(error):
         return "only one of them gives finite values"
+    if error <= tolerance * size + _NOISE * math.sqrt(right.size):
+        return None
     return f"they differ by {error / size:.2%}" if size else "it should be zero"

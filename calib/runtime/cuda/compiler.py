@@ -1,4 +1,4 @@
-"""Compiles the files in kernels/ for the card that is present. PyCUDA caches the results."""
+"""Compiles the files in kernels/ for the GPU that is present. PyCUDA caches the results."""
 
 import os
 import shutil
@@ -47,6 +47,6 @@ def load_modules(architecture: str) -> dict[str, Any]:
     except (OSError, driver.Error) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[0]
         raise CalibError(
-            f"{nvcc}: cannot build kernels that run on {architecture} ({cause}). "
-            "Set CUDA_HOME and PATH to a CUDA toolkit that supports this card and its driver."
+            f"{nvcc} cannot build kernels that run on {architecture} ({cause}). "
+            "Set CUDA_HOME and PATH to a CUDA toolkit that supports this GPU and its driver."
         ) from error

@@ -1,13 +1,9 @@
 """Runs on the CPU a step that PyTorch cannot: in ONNX Runtime, or through a plugin's reference."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from calib.graph.queries import name_of
@@ -15,19 +11,11 @@ from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.model.plugins import call_reference
 from calib.model.session import explained, open_session, outside_inputs, session_options
+from calib.runtime.cuda.conversion import as_tensor
 from calib.runtime.cuda.steps import Step
 
 # Every such node has a pool of its own, so each is kept small.
 _THREADS = 2
-
-
-def as_tensor(array: NDArray[Any]) -> Tensor:
-    """Shares the array's memory where it can, even read-only memory: no step writes to a host tensor."""
-    if any(stride < 0 for stride in array.strides):
-        array = array.copy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
 
 
 class Fallback:
@@ -39,7 +27,7 @@ class Fallback:
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """One forward pass's outputs, by position."""
-        results = self._run({name: inputs[name].contiguous().numpy() for name in self._fed})
+        results = self._run({name: inputs[name].contiguous().cpu().numpy() for name in self._fed})
         return [as_tensor(np.asarray(results[name] if name else 0)) for name in self._step.outputs]
 
     def _run(self, feeds: Feeds) -> Feeds:

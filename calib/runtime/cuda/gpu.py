@@ -1,59 +1,121 @@
 """The GPU as a `Device`."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from calib.errors import notify
+from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.model.ort_runner import OrtRunner
-from calib.runtime.cuda.card import Card
+from calib.runtime.cuda.array import GpuArray, tensor_of
 from calib.runtime.cuda.check import Checks
-from calib.runtime.cuda.fallback import as_tensor
-from calib.runtime.cuda.runner import DEEPEST, CudaRunner
-from calib.runtime.cuda.steps import is_held
+from calib.runtime.cuda.context import CudaContext
+from calib.runtime.cuda.conversion import as_tensor
+from calib.runtime.cuda.program import Program
+from calib.runtime.cuda.runner import MAX_DEPTH, CudaRunner
+from calib.runtime.cuda.steps import torch_can_hold
+from calib.runtime.derived import DerivedWeight
 from calib.runtime.device import Device
 from calib.runtime.memory import Budget
 from calib.runtime.runner import Runner
+from calib.stream.batching import grouped
 
-# The host is done with fewer values than this before the card, busy with a forward pass, would start on them.
-_WORTH_UPLOADING = 2**15
+_Result = TypeVar("_Result")
+
+# The host is done with fewer values than this before the GPU, busy with a forward pass, would start on them.
+_MIN_VALUES_TO_UPLOAD = 2**15
+# Allowed for the tensors of each pass in a stack.
+_BYTES_PER_PASS = 2**28
+
+
+class _GpuBudget(Budget):
+    @property
+    def samples(self) -> int:
+        """Decoding a sample again takes longer than the GPU's pass over it, so more are kept."""
+        return min(self.total // 4, 2**31)
+
+
+class _HostRunner(OrtRunner):
+    def __call__(self, feeds: Feeds) -> Feeds:
+        return super().__call__(
+            {name: np.asarray(x) if isinstance(x, GpuArray) else x for name, x in feeds.items()}
+        )
 
 
 class Gpu(Device):
-    stack_depth = DEEPEST
-
-    def __init__(self, card: Card, threads: int, memory: Budget | None = None) -> None:
-        super().__init__(threads, memory)
-        self.card, self.checks = card, Checks(threads)
-        # PyTorch keeps cuDNN's plans per thread, so each new caller would have to make them all again.
-        self._launcher = ThreadPoolExecutor(1)
+    def __init__(self, cuda: CudaContext, threads: int, memory: Budget | None = None) -> None:
+        super().__init__(threads, _GpuBudget(memory.stated if memory else None))
+        self.cuda, self.checks = cuda, Checks()
+        self._weights: WeakKeyDictionary[ir.TensorProtocol, Tensor] = WeakKeyDictionary()
+        with cuda.active():
+            fitting = min(cuda.free_bytes(), self.memory.total) // _BYTES_PER_PASS
+        # A power of two, so that a little more or less free memory seldom changes the stacks.
+        self.stack_depth = min(2 ** (max(fitting, 1).bit_length() - 1), MAX_DEPTH)
 
     @property
     def name(self) -> str:
-        return f"cuda ({self.card.name}, PyTorch {torch.__version__})"
+        return f"cuda ({self.cuda.name}, PyTorch {torch.__version__})"
 
-    def runner(self, model: Model, outputs: Sequence[str]) -> Runner:
+    def runner(self, model: Model, outputs: Sequence[str], *, resident: bool = False) -> Runner:
         if not model.ir.graph.inputs:  # A stretch of constants has nothing to stack.
             return OrtRunner(model, outputs)
         ends = [*model.ir.graph.inputs, *(model.values[name] for name in outputs)]
-        if model.blocked.isdisjoint(outputs) and all(map(is_held, ends)):
-            return CudaRunner(self.card, self._launcher, self.checks, model, outputs, self.threads)
-        on_cpu = OrtRunner(model, outputs, self.threads)  # It refuses a blocked output, and says why.
+        if model.blocked.isdisjoint(outputs) and all(map(torch_can_hold, ends)):
+            compile = partial(
+                Program, model, dict.fromkeys(outputs), self.cuda.device, self.checks, self._upload
+            )
+            return CudaRunner(self.cuda, compile, outputs, resident=resident)
+        on_cpu = _HostRunner(model, outputs, self.threads)  # It refuses a blocked output, and says why.
         notify(f"{model.name}: PyTorch cannot hold one of its inputs or outputs, so it runs on the CPU.")
         return on_cpu
 
+    def _upload(self, weight: ir.TensorProtocol) -> Tensor:
+        """All variants of a model share one copy, for as long as any of them has this weight."""
+        if weight not in self._weights:
+            if isinstance(weight, DerivedWeight):
+                source: Any = GpuArray(self.cuda, self._upload(weight.source))
+                self._weights[weight] = tensor_of(self.cuda, weight.function(source))
+            else:
+                self._weights[weight] = tensor_of(self.cuda, weight.numpy())
+        return self._weights[weight]
+
+    def map_stacks(
+        self,
+        function: Callable[[list[Any]], Iterable[_Result]],
+        items: Iterable[Any],
+        load: Callable[[Any], Any] | None = None,
+    ) -> Iterator[_Result]:
+        """`function` runs on the caller's thread, since PyTorch keeps cuDNN's plans for each thread."""
+        for stack in grouped(self.map(load, items) if load else items, self.stack_depth):
+            with self.cuda.active():
+                results = list(function(stack))
+            yield from results
+
+    def empty(self, shape: tuple[int, ...]) -> Any:
+        with self.cuda.active():
+            return GpuArray(self.cuda, torch.empty(shape, dtype=torch.float32, device=self.cuda.device))
+
+    def cholesky(self, matrices: Any) -> Any:
+        return matrices.apply(torch.linalg.cholesky, matrices)
+
+    def cholesky_solve(self, factors: Any, rows: Any) -> Any:
+        return factors.apply(torch.cholesky_solve, rows.swapaxes(1, 2), factors).swapaxes(1, 2)
+
     def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
-        if a.size < _WORTH_UPLOADING:
+        if a.size < _MIN_VALUES_TO_UPLOAD:
             return super().minkowski(a, b, p)
         if not (a.dtype == b.dtype == np.float32 and a.shape == b.shape):
             # Rounding each side first could wipe out a small difference.
             a = np.subtract(a, b, dtype=np.float64).astype(np.float32)
             b = np.zeros_like(a)
-        with self.card.active():
-            left, right = (as_tensor(np.ascontiguousarray(side)).to(self.card.device) for side in (a, b))
-            return self.card.kernels.minkowski(left, right, p).cpu().numpy()
+        with self.cuda.active():
+            left, right = (as_tensor(np.ascontiguousarray(side)).to(self.cuda.device) for side in (a, b))
+            return self.cuda.kernels.minkowski(left, right, p).cpu().numpy()

@@ -1,4 +1,4 @@
-"""Histograms that grow on the card, and come down once."""
+"""Histograms that are counted on the GPU, and downloaded once."""
 
 import math
 
@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calib.errors import CalibError
 from calib.histogram import KEYS, Histogram
-from calib.runtime.cuda.launch import LONGEST, Finish, Kernels
+from calib.runtime.cuda.context import CudaContext
+from calib.runtime.cuda.launch import MAX_LENGTH, Epilogue, Kernels
 
 # The words that follow the bins, as histogram.cu writes them.
 NANS, POSITIVE_INFINITIES, NEGATIVE_INFINITIES, HIGHEST, NEGATED_LOWEST, WORDS = range(KEYS, KEYS + 6)
@@ -15,7 +17,7 @@ _WORD_LIMIT = 2**31 - 1
 _WORD_BITS = 2**32 - 1
 
 
-class CardHistogram:
+class GpuHistogram:
     """One tensor's counts.
 
     The kernel adds to 32-bit words, which halves its memory and its traffic. Before any could overflow,
@@ -29,15 +31,15 @@ class CardHistogram:
         self._wide: Tensor | None = None
         self._pending = 0
 
-    def add(self, values: Tensor, *, weight: int = 1, finish: Finish | None = None) -> Tensor:
-        """Count `values`, `weight` times each, and return them finished. `finish` may overwrite them.
+    def add(self, values: Tensor, *, weight: int = 1, epilogue: Epilogue | None = None) -> Tensor:
+        """Count `values`, `weight` times each, and return them after the `epilogue`, which may overwrite them.
 
         All memory is taken before the first launch, so that running out of it leaves nothing half counted.
         """
-        longest = LONGEST // weight
-        if finish is not None and (self._anchor is not None or not 0 < values.numel() <= longest):
-            biased = finish.biased(values)
-            finished = finish.clamped(biased)
+        max_length = MAX_LENGTH // weight
+        if epilogue is not None and (self._anchor is not None or not 0 < values.numel() <= max_length):
+            biased = epilogue.biased(values)
+            finished = epilogue.clamped(biased)
             self.add(biased, weight=weight)
             return finished
         dense = values.contiguous()
@@ -45,13 +47,13 @@ class CardHistogram:
             dense = dense.float()
         if self._wide is None and self._pending + dense.numel() * weight > _WORD_LIMIT:
             self._wide = self._words.new_zeros(HIGHEST, dtype=torch.int64)
-        for piece in [dense] if dense.numel() <= longest else dense.view(-1).split(longest):
+        for piece in [dense] if dense.numel() <= max_length else dense.view(-1).split(max_length):
             if length := piece.numel():
-                self._make_room(length * weight)
-                self._kernels.count(piece, self._words, weight=weight, anchor=self._anchor, finish=finish)
-        return values if finish is None else dense
+                self._prevent_overflow(length * weight)
+                self._kernels.count(piece, self._words, weight=weight, anchor=self._anchor, epilogue=epilogue)
+        return values if epilogue is None else dense
 
-    def _make_room(self, values: int) -> None:
+    def _prevent_overflow(self, values: int) -> None:
         if self._wide is not None and self._pending + values > _WORD_LIMIT:
             self._wide += self._words[:HIGHEST]
             self._words[:HIGHEST] = 0
@@ -59,7 +61,7 @@ class CardHistogram:
         self._pending += values
 
     def download(self) -> Histogram:
-        """Waits for the card."""
+        """Waits for the GPU."""
         counts = self._words.long() & _WORD_BITS
         if self._wide is not None:
             counts[:HIGHEST] += self._wide
@@ -76,6 +78,18 @@ class CardHistogram:
             above,
             below,
         )
+
+
+def self_test(cuda: CudaContext) -> None:
+    """Run PyTorch and the counting kernel briefly, to learn now whether either fails on this GPU."""
+    values = np.random.default_rng(0).standard_normal(100_003, np.float32)
+    with cuda.active():
+        counts = GpuHistogram(cuda.kernels, cuda.device)
+        counts.add(torch.from_numpy(values).to(cuda.device).relu())
+        if counts.download() != Histogram.of(values.clip(0)):
+            raise CalibError(
+                f"{cuda.name} counted a test histogram wrongly. Use --device cpu, and please report this."
+            )
 
 
 def _from_sortable(word: int) -> float:

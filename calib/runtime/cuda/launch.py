@@ -10,16 +10,18 @@ from torch import Tensor
 from calib.runtime.cuda.compiler import load_modules
 
 # The most values that one call of `Kernels.count` takes.
-LONGEST = 2**30
+MAX_LENGTH = 2**30
 
 _COUNT_THREADS = 1024
 # A block's fixed cost is a pass over its window, so a small tensor is better off with few blocks.
 _VALUES_PER_BLOCK = 32 * _COUNT_THREADS
 _BYTES_PER_EXPONENT = 2 * 1024 * 4
 _SPARE_BYTES = 32 * 4
-_MOST_EXPONENTS = 16
-_POWER_THREADS = 512
-_POWER_TILE = 8 * _POWER_THREADS
+_MAX_EXPONENTS = 16
+# Enough for every float16 below 512.
+_FLOAT16_EXPONENTS = 24
+_MINKOWSKI_THREADS = 512
+_MINKOWSKI_TILE = 8 * _MINKOWSKI_THREADS
 # As good as infinite, and never makes inf * 0.
 _LARGEST_P = 1e30
 _GRID_LIMIT = 65_535
@@ -28,15 +30,16 @@ _GRID_LIMIT = 65_535
 _SIGNATURES = {
     "count_float": ("histogram", "PIPII"),
     "count_half": ("histogram", "PIPII"),
+    "count_widened": ("histogram", "PIPII"),
     "count_divided": ("histogram", "PIPIIf"),
-    "count_and_finish": ("histogram", "PIPIIPIIff"),
+    "count_with_epilogue": ("histogram", "PIPIIPIIff"),
     "minkowski": ("minkowski", "PPQfPPP"),
     "to_planes": ("preprocess", "PQQIIIIIPP"),
 }
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """What remains to do to a layer's output, which the counting kernel does in the same pass.
 
     The bias, one for each channel of a (stack, batch, channels, ...) tensor, is added before the values
@@ -55,24 +58,21 @@ class Finish:
 
 
 class Kernels:
-    """Made and called in the card's context. They run on the default stream, in order with PyTorch."""
+    """Made and called in the GPU's context. They run on the default stream, in order with PyTorch."""
 
     def __init__(self, driver: Any, device: Any, *, shared_bytes: int | None = None) -> None:
         self._modules = load_modules("sm_{}{}".format(*device.compute_capability()))
         self._processors = device.multiprocessor_count
         shared_bytes = shared_bytes or device.max_shared_memory_per_block_optin
-        self._exponents = min((shared_bytes - _SPARE_BYTES) // _BYTES_PER_EXPONENT, _MOST_EXPONENTS)
-        self._window_bytes = self._exponents * _BYTES_PER_EXPONENT + _SPARE_BYTES
-        self._power_blocks = 2 * self._processors
-        self._parts = torch.empty((self._power_blocks, 2), dtype=torch.float32, device="cuda")
-        self._arrivals = torch.zeros(self._power_blocks, dtype=torch.int32, device="cuda")
+        self._exponents = (shared_bytes - _SPARE_BYTES) // _BYTES_PER_EXPONENT
+        self._minkowski_blocks = 2 * self._processors
+        self._parts = torch.empty((self._minkowski_blocks, 2), dtype=torch.float32, device="cuda")
+        self._arrivals = torch.zeros(self._minkowski_blocks, dtype=torch.int32, device="cuda")
         self._functions = {}
         for name, (file, parameters) in _SIGNATURES.items():
             function = self._functions[name] = self._modules[file].get_function(name).prepare(parameters)
             if file == "histogram":
-                function.set_attribute(
-                    driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, self._window_bytes
-                )
+                function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
 
     def count(
         self,
@@ -81,28 +81,32 @@ class Kernels:
         *,
         weight: int = 1,
         anchor: float | None = None,
-        finish: Finish | None = None,
+        epilogue: Epilogue | None = None,
     ) -> None:
         """Add contiguous `values`, `weight` times each, to the histogram in `words`.
 
-        They are float32; without `anchor` or `finish`, float16 will do too.
+        They are float32; without `anchor` or `epilogue`, float16 will do too.
         """
-        length = values.numel()
+        length, exponents = values.numel(), min(self._exponents, _MAX_EXPONENTS)
         extras: tuple[float, ...] = ()
-        if finish is not None:
+        if epilogue is not None:
             bias = (0, 1, 1)
-            if finish.bias is not None:
-                bias = (finish.bias.data_ptr(), values.shape[2], math.prod(values.shape[3:]))
-            name, extras = "count_and_finish", (*bias, finish.low, finish.high)
+            if epilogue.bias is not None:
+                bias = (epilogue.bias.data_ptr(), values.shape[2], math.prod(values.shape[3:]))
+            name, extras = "count_with_epilogue", (*bias, epilogue.low, epilogue.high)
         elif anchor is not None:
             name, extras = "count_divided", (anchor,)
+        elif values.dtype == torch.float32:
+            name = "count_float"
+        elif self._exponents >= _FLOAT16_EXPONENTS:
+            name, exponents = "count_half", _FLOAT16_EXPONENTS
         else:
-            name = "count_half" if values.dtype == torch.float16 else "count_float"
+            name = "count_widened"
         self._functions[name].prepared_call(
             (min(math.ceil(length / _VALUES_PER_BLOCK), self._processors),),
             (_COUNT_THREADS, 1, 1),
-            *(values.data_ptr(), length, words.data_ptr(), weight, self._exponents, *extras),
-            shared_size=self._window_bytes,
+            *(values.data_ptr(), length, words.data_ptr(), weight, exponents, *extras),
+            shared_size=exponents * _BYTES_PER_EXPONENT + _SPARE_BYTES,
         )
 
     def minkowski(self, a: Tensor, b: Tensor, p: float) -> Tensor:
@@ -111,10 +115,10 @@ class Kernels:
         distances = a.new_empty(rows, dtype=torch.float64)
         if rows:
             length = a.numel() // rows
-            parts = max(min(self._power_blocks // rows, math.ceil(length / _POWER_TILE)), 1)
+            parts = max(min(self._minkowski_blocks // rows, math.ceil(length / _MINKOWSKI_TILE)), 1)
             self._functions["minkowski"].prepared_call(
                 (rows, parts),
-                (_POWER_THREADS, 1, 1),
+                (_MINKOWSKI_THREADS, 1, 1),
                 *(a.data_ptr(), b.data_ptr(), length, min(p, _LARGEST_P)),
                 *(self._parts.data_ptr(), self._arrivals.data_ptr(), distances.data_ptr()),
             )

@@ -2,127 +2,188 @@
 
 Feeds are stacks: their first axis runs over forward passes, each with the very shapes that ONNX Runtime
 gets on the CPU. A stack's passes run together. So a model that is fixed at batch 1 still
-fills the card, and a model that mixes its batch axis still gives the CPU's results.
+fills the GPU, and a model that mixes its batch axis still gives the CPU's results.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from calib.errors import notify
+from calib.errors import CalibError, notify
 from calib.graph.queries import label
 from calib.model.model import Model
-from calib.runtime.cuda.card import is_card_failure
-from calib.runtime.cuda.fallback import Fallback, as_tensor
-from calib.runtime.cuda.launch import Finish
+from calib.runtime.cuda.check import Checks, kind_of
+from calib.runtime.cuda.context import is_gpu_failure
+from calib.runtime.cuda.conversion import as_tensor
+from calib.runtime.cuda.fallback import Fallback
+from calib.runtime.cuda.launch import Epilogue
 from calib.runtime.cuda.operators.registry import Operator
 from calib.runtime.cuda.stacking import RaggedError, all_passes, one_pass, pass_of, stack_up
 from calib.runtime.cuda.steps import Step, schedule_for
 
 
-class Sighting(NamedTuple):
+class Observed(NamedTuple):
     name: str
-    # On the card with the stack's axis first if `stacked`; else on the host, and the same in every pass.
+    # On the GPU with the stack's axis first if `stacked`; else on the host, and the same in every pass.
     values: Tensor
     stacked: bool
-    finish: Finish | None = None
+    epilogue: Epilogue | None = None
 
 
-# Returns the tensor to go on with, which is `values` with its `finish` done.
-Observer = Callable[[Sighting], Tensor]
+# Returns the tensor to go on with, which is `values` with its `epilogue` done.
+Observer = Callable[[Observed], Tensor]
 
 
 class Program:
+    """`counted` and `shared` are as for `schedule_for`. With `checks`, the first run is compared with ONNX Runtime.
+
+    `upload` gives a weight on the GPU, where several programs share their weights.
+    """
+
     def __init__(
-        self, model: Model, wanted: Collection[str], device: torch.device, *, counted: bool = False
+        self,
+        model: Model,
+        wanted: Collection[str],
+        device: torch.device,
+        checks: Checks | None = None,
+        upload: Callable[[ir.TensorProtocol], Tensor] | None = None,
+        *,
+        counted: bool = False,
+        shared: Collection[str] = (),
     ) -> None:
-        self.schedule = schedule_for(model, wanted, counted=counted)
-        self.model, self.device = model, device
-        self._constants = {name: as_tensor(array) for name, array in self.schedule.constants.items()}
-        self._uploaded: dict[str, Tensor] = {}
+        self.schedule = schedule_for(model, wanted, counted=counted, shared=shared)
+        self.model, self.device, self._checks = model, device, checks
+        self._upload = upload or (lambda weight: as_tensor(weight.numpy()).to(device))
+        self._weights = dict(self.schedule.weights)
+        self._uploaded: dict[str, tuple[Hashable, Tensor]] = {}
         self._fallbacks: dict[Step, Fallback] = {}
         self._steps = []
         for step in self.schedule.steps:
             # Quantized weights, mostly.
-            if not step.stacked and all(name in self._constants for name in step.inputs if name):
-                self._constants.update(zip(step.outputs, self._execute(step, {}, 1), strict=False))
+            if not step.stacked and all(name in self._weights for name in step.inputs if name):
+                results = zip(step.outputs, self._execute(step, {}, 1), strict=False)
+                self._weights.update(
+                    (name, ir.tensor(values.contiguous().numpy())) for name, values in results if name
+                )
             else:
                 self._steps.append(step)
-        self._wanted_constants = [name for name in wanted if name in self._constants]
+        self._wanted_constants = [name for name in wanted if name in self._weights]
 
     def operators_on_cpu(self) -> list[str]:
         """The operators that ONNX Runtime stands in for. Some show only once the program has run."""
         return sorted({step.op_type for step in self._steps if step.operator is None and step.stacked})
 
+    @property
+    def never_waits(self) -> bool:
+        """Whether the host can queue a whole run without reading any value from the GPU."""
+        return all(
+            step.operator
+            and step.op_type != "Range"
+            and not any(
+                i in step.operator.literal and name in self.schedule.stacked
+                for i, name in enumerate(step.inputs)
+            )
+            for step in self._steps
+            if not self.schedule.stacked.isdisjoint((*step.inputs, *step.outputs))
+        )
+
     def run(self, feeds: Mapping[str, Tensor], observer: Observer) -> None:
-        passes = len(next(iter(feeds.values())))
-        live = {name: observer(Sighting(name, values, True)) for name, values in feeds.items()}
+        stacked = self.schedule.stacked
+        passes = max((len(values) for name, values in feeds.items() if name in stacked), default=1)
+        live = {name: observer(Observed(name, values, name in stacked)) for name, values in feeds.items()}
         for name in self._wanted_constants:
-            observer(Sighting(name, self._constants[name], False))
+            observer(Observed(name, self._get(name, {}), False))
         for step in self._steps:
             live.update(
-                (name, observer(Sighting(name, values, step.stacked, self._finish(step))))
+                (name, observer(Observed(name, values, step.stacked, self._epilogue(step))))
                 for name, values in zip(step.outputs, self._execute(step, live, passes), strict=False)
                 if name
             )
             for name in step.frees:
                 live.pop(name, None)
+        if self._checks:
+            self._checks.mention(self.model.name, self.operators_on_cpu())
+            self._checks = None
 
-    def _finish(self, step: Step) -> Finish | None:
+    def _epilogue(self, step: Step) -> Epilogue | None:
         if step.bias is None and step.bounds is None:
             return None
-        return Finish(self._on_card(step.bias, {}) if step.bias else None, *step.bounds or ())
+        return Epilogue(self._on_gpu(step.bias, {}) if step.bias else None, *step.bounds or ())
 
     def _execute(self, step: Step, live: Mapping[str, Tensor], passes: int) -> Sequence[Tensor]:
         failure = None
         if step.operator is not None:
             try:
-                return self._in_torch(step.operator, step, live)
+                if self._is_trusted(step.operator, step, live):
+                    return self._in_torch(step.operator, step, live)
             except Exception as error:
-                if isinstance(error, RaggedError) or is_card_failure(error):
+                if isinstance(error, RaggedError | CalibError) or is_gpu_failure(error):
                     raise
                 failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         # If the data is at fault, ONNX Runtime fails too, with the message that the CPU would give.
-        results = self._on_cpu(step, live, passes)
+        if step not in self._fallbacks:
+            self._fallbacks[step] = Fallback(self.model, step)
+        results = self._on_cpu(self._fallbacks[step], step, live, range(passes if step.stacked else 1))
         if failure:
             notify(
                 f"{self.model.name}: PyTorch failed on {label(step.nodes[-1])}, which now runs on the CPU. {failure}"
             )
         step.operator = step.bias = None
-        return results
+        return stack_up(results, self.device) if step.stacked else results[0]
+
+    def _is_trusted(self, operator: Operator, step: Step, live: Mapping[str, Tensor]) -> bool:
+        """A fused Q/DQ pair is not checked: it has no attributes to get wrong, and may round a tie the other way."""
+        if self._checks is None or len(step.nodes) > 1:
+            return True
+        kind = kind_of(step, pass_of(*self._inputs(operator, step, live), -1))
+        if kind not in self._checks.agrees:
+            # ONNX Runtime goes first, since on the GPU a bad index would end the CUDA context.
+            (expected,) = self._on_cpu(Fallback(self.model, step), step, live, [-1])
+            found = self._in_torch(operator, step, live)
+            if step.stacked:
+                found = [(self._epilogue(step) or Epilogue()).biased(each[-1:])[0] for each in found]
+            self._checks.agrees[kind] = self._checks.compare(self.model.name, step, found, expected)
+        return self._checks.agrees[kind]
 
     def _in_torch(self, operator: Operator, step: Step, live: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        inputs, stacked = [], []
-        for i, name in enumerate(step.inputs[:2] if step.bias else step.inputs):
-            fetch = self._on_card if step.stacked and i not in operator.plain else self._get
-            inputs.append(fetch(name, live) if name else None)
-            stacked.append(name in self.schedule.stacked)
+        inputs, stacked = self._inputs(operator, step, live)
         if step.stacked:
             return all_passes(operator, inputs, stacked)
         return one_pass(operator, *pass_of(inputs, stacked, 0))  # A Shape is the same in every pass.
 
-    def _on_cpu(self, step: Step, live: Mapping[str, Tensor], passes: int) -> Sequence[Tensor]:
-        if step not in self._fallbacks:
-            self._fallbacks[step] = Fallback(self.model, step)
+    def _inputs(
+        self, operator: Operator, step: Step, live: Mapping[str, Tensor]
+    ) -> tuple[list[Tensor | None], list[bool]]:
+        """Each input where the step needs it, and whether it is stacked."""
+        inputs, stacked = [], []
+        for i, name in enumerate(step.inputs[:2] if step.bias else step.inputs):
+            fetch = self._on_gpu if step.stacked and i not in operator.literal else self._get
+            inputs.append(fetch(name, live) if name else None)
+            stacked.append(name in self.schedule.stacked)
+        return inputs, stacked
+
+    def _on_cpu(
+        self, fallback: Fallback, step: Step, live: Mapping[str, Tensor], passes: Iterable[int]
+    ) -> list[list[Tensor]]:
         names = list(filter(None, step.inputs))
-        inputs = [self._get(name, live).cpu() for name in names]
-        stacked = [name in self.schedule.stacked for name in names]
-        results = [
-            self._fallbacks[step](dict(zip(names, pass_of(inputs, stacked, index), strict=True)))
-            for index in range(passes if step.stacked else 1)
-        ]
-        return stack_up(results, self.device) if step.stacked else results[0]
+        inputs, stacked = (
+            [self._get(name, live) for name in names],
+            [name in self.schedule.stacked for name in names],
+        )
+        return [fallback(dict(zip(names, pass_of(inputs, stacked, index), strict=True))) for index in passes]
 
     def _get(self, name: str, live: Mapping[str, Tensor]) -> Tensor:
-        return live[name] if name in live else self._constants[name]
+        return live[name] if name in live else as_tensor(self._weights[name].numpy())
 
-    def _on_card(self, name: str, live: Mapping[str, Tensor]) -> Tensor:
-        if name in live:
-            return (
-                live[name] if name in self.schedule.stacked else live[name].to(self.device, non_blocking=True)
-            )
-        if name not in self._uploaded:
-            self._uploaded[name] = self._constants[name].to(self.device)
-        return self._uploaded[name]
+    def _on_gpu(self, name: str, live: Mapping[str, Tensor]) -> Tensor:
+        if name in self.schedule.stacked:
+            return live[name]
+        # What follows from shapes is uploaded only when it changes, which a CUDA graph relies on.
+        version = (live[name].shape, live[name].numpy().tobytes()) if name in live else None
+        if name not in self._uploaded or self._uploaded[name][0] != version:
+            values = live[name].to(self.device) if name in live else self._upload(self._weights[name])
+            self._uploaded[name] = version, values
+        return self._uploaded[name][1]

@@ -1,153 +1,158 @@
 """The GPU's counterpart of `calib.model.ort_runner.OrtRunner`: arrays in, chosen tensors out."""
 
-import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass
-from itertools import islice
-from threading import Condition
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from calib.model.inputs import Feeds
-from calib.model.model import Model
 from calib.model.session import RuntimeRefusal
-from calib.runtime.cuda.card import Card, is_out_of_memory, too_large
-from calib.runtime.cuda.check import Checks
-from calib.runtime.cuda.program import Program, Sighting
+from calib.runtime.cuda.array import GpuArray
+from calib.runtime.cuda.context import CudaContext, is_out_of_memory, out_of_memory_error
+from calib.runtime.cuda.conversion import as_tensor
+from calib.runtime.cuda.program import Observed, Program
 from calib.runtime.cuda.stacking import RaggedError
-from calib.runtime.cuda.upload import upload_stack
 
-# The input values that a stack may hold. Beyond this the card's own time outweighs that of launching.
-_ROOM = 2**22
-DEEPEST = 16
-_PATIENCE_SECONDS = 0.001
+MAX_DEPTH = 32
+# The values that one stack may upload. Beyond this, the GPU's own time outweighs that of the launches.
+_MAX_VALUES = 2**23
+_MAX_RANK = 8
+# Capturing a CUDA graph costs about two plain runs, so it waits until this many in a row have had the same shapes.
+_RUNS_BEFORE_CAPTURE = 3
 
-
-@dataclass(eq=False)
-class _Call:
-    feeds: Feeds
-    results: Feeds | None = None
-
-    @property
-    def shapes(self) -> frozenset[tuple[str, tuple[int, ...]]]:
-        return frozenset((name, array.shape) for name, array in self.feeds.items())
-
-
-# The calls that may share a stack of the given depth.
-_Company = Callable[[int], Sequence[_Call]]
+_Results = dict[str, Observed]
 
 
 class CudaRunner:
-    """Small passes that come together, or wait together on their threads, run as one stack. None is ever cut up."""
+    """Passes that are given together, and have the same shapes, run as one stack. No pass is ever split.
+
+    `compile` makes the program, given the inputs that are the same in every pass. If the runner is `resident`,
+    the tensors that depend on the samples stay on the GPU. Any runner takes those as its inputs.
+    """
 
     def __init__(
         self,
-        card: Card,
-        launcher: Executor,
-        checks: Checks,
-        model: Model,
+        cuda: CudaContext,
+        compile: Callable[..., Program],
         outputs: Sequence[str],
-        threads: int,
+        *,
+        resident: bool = False,
     ) -> None:
-        self._card, self._launcher, self._checks, self._model = card, launcher, checks, model
-        self._outputs, self._threads = dict.fromkeys(outputs), threads
-        self._program = Program(model, self._outputs, card.device)
-        self._deepest, self._checked = DEEPEST, False
-        self._turn, self._busy = Condition(), False
-        self._waiting: list[_Call] = []
+        self._cuda, self._compile, self._outputs = cuda, compile, dict.fromkeys(outputs)
+        self._resident, self._max_depth = resident, MAX_DEPTH
+        self._program: Program | None = None
+        self._last_kind: Hashable = None
+        self._repeats = 0
+        self._replay: Callable[[Mapping[str, Tensor]], _Results] | None = None
 
     def __call__(self, feeds: Feeds) -> Feeds:
-        call = _Call(feeds)
-        with self._turn:
-            self._waiting.append(call)
-            self._turn.wait_for(lambda: call.results is not None or not self._busy)
-            if call.results is not None:
-                return call.results
-            self._busy = True
-        try:
-            return self._launcher.submit(self._serve, call, self._wait_for_others, self._threads).result()
-        finally:
-            with self._turn:
-                self._waiting = [each for each in self._waiting if each is not call and each.results is None]
-                self._busy = False
-                self._turn.notify_all()
+        return self.together([feeds])[0]
 
     def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
-        calls = [_Call(feeds) for feeds in passes]
-        alike = Counter(call.shapes for call in calls)
+        results: dict[int, Feeds] = {}
+        with self._cuda.active():
+            groups: dict[Hashable, list[int]] = defaultdict(list)
+            for index, feeds in enumerate(passes):
+                groups[self._kind_of(feeds)].append(index)
+            for indices in groups.values():
+                while indices := [index for index in indices if index not in results]:
+                    stack = indices[: self._depth_for(passes[indices[0]])]
+                    results.update(zip(stack, self._try([passes[index] for index in stack]), strict=False))
+        return [results[index] for index in range(len(passes))]
 
-        def serve_all() -> list[Feeds]:
-            return [call.results or self._serve(call, lambda _: calls, alike[call.shapes]) for call in calls]
+    def _program_for(self, feeds: Feeds) -> Program:
+        """Part of a graph may take shapes as inputs. They stay on the host, as those that it computes do."""
+        if self._program is None:
+            self._program = self._compile(shared=[name for name in feeds if _may_be_a_shape(feeds[name])])
+        return self._program
 
-        return self._launcher.submit(serve_all).result()
+    def _kind_of(self, feeds: Feeds) -> Hashable:
+        stacked = self._program_for(feeds).schedule.stacked
+        return frozenset(
+            (name, x.shape, name in stacked or np.asarray(x).tobytes()) for name, x in feeds.items()
+        )
 
-    def _serve(self, call: _Call, company: _Company, most: int) -> Feeds:
-        with self._card.active():
-            try:
-                self._check(call.feeds)
-                while call.results is None:
-                    self._try_stack(call, company, self._depth_for(call.feeds, most))
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise too_large(self._card, self._model.name) from error
-                raise
-        return call.results
+    def _depth_for(self, feeds: Feeds) -> int:
+        uploaded = sum(x.size for x in feeds.values() if not isinstance(x, GpuArray))
+        return max(min(_MAX_VALUES // (uploaded or 1), self._max_depth), 1)
 
-    def _depth_for(self, feeds: Feeds, most: int) -> int:
-        takes_a_shape = any(array.ndim < 2 and array.dtype == np.int64 for array in feeds.values())
-        if takes_a_shape or self._program.operators_on_cpu():
-            return 1
-        fitting = _ROOM // (sum(array.size for array in feeds.values()) or 1)
-        return max(min(fitting, self._deepest, most), 1)
-
-    def _try_stack(self, call: _Call, company: _Company, depth: int) -> None:
-        """A stack that fails makes the next one shallower. Alone, each call meets its own fault, if it has one."""
-        unserved = (each for each in company(depth) if each is not call and each.results is None)
-        calls = [call, *islice((each for each in unserved if each.shapes == call.shapes), depth - 1)]
+    def _try(self, passes: Sequence[Feeds]) -> list[Feeds]:
+        """A stack that fails gives no results, and makes the next one smaller. A single pass raises."""
+        program = self._program_for(passes[0])
         try:
-            for each, results in zip(calls, self._run([each.feeds for each in calls], depth), strict=True):
-                each.results = results
+            return self._run(program, passes)
         except (RaggedError, RuntimeError, RuntimeRefusal) as error:
-            if depth == 1:
-                raise
-            self._deepest = depth // 2 if is_out_of_memory(error) else 1
+            if len(passes) > 1:
+                self._max_depth = len(passes) // 2 if is_out_of_memory(error) else 1
+                return []
+            if is_out_of_memory(error):
+                raise out_of_memory_error(self._cuda, program.model.name) from error
+            raise
 
-    def _wait_for_others(self, depth: int) -> list[_Call]:
-        """Threads come in waves, and a stack costs the same however few of them it serves."""
-        before = 0
-        while before < len(self._waiting) < depth:
-            before = len(self._waiting)
-            time.sleep(_PATIENCE_SECONDS)
-        return self._waiting
+    def _run(self, program: Program, passes: Sequence[Feeds]) -> list[Feeds]:
+        stacked = program.schedule.stacked
+        feeds = {
+            name: self._stacked([each[name] for each in passes])
+            if name in stacked
+            else as_tensor(np.asarray(first))
+            for name, first in passes[0].items()
+        }
+        if (kind := (self._kind_of(passes[0]), len(passes))) != self._last_kind:
+            self._last_kind, self._repeats, self._replay = kind, 0, None
+        if self._repeats == _RUNS_BEFORE_CAPTURE and program.never_waits:
+            self._replay = _captured(self._cuda, partial(_results, program, self._outputs), feeds)
+        self._repeats += 1
+        kept = self._replay(feeds) if self._replay else _results(program, self._outputs, feeds)
+        rows = {name: self._rows(kept[name], len(passes)) for name in self._outputs}
+        return [{name: each[index] for name, each in rows.items()} for index in range(len(passes))]
 
-    def _check(self, feeds: Feeds) -> None:
-        if not (self._checked or self._checks.passed_before(self._program)):
-            expected = self._checks.reference(self._program)(feeds)
-            self._checks.check(self._program, self._upload([feeds], 1), {0: expected})
-        self._checked = True
+    def _stacked(self, arrays: Sequence[Any]) -> Tensor:
+        if all(isinstance(each, GpuArray) for each in arrays):
+            return torch.stack([each.tensor for each in arrays])
+        return self._cuda.upload(arrays)
 
-    def _run(self, passes: Sequence[Feeds], depth: int) -> list[Feeds]:
-        kept = {}
+    def _rows(self, tensor: Observed, passes: int) -> Sequence[Any]:
+        if tensor.stacked and self._resident:
+            return [GpuArray(self._cuda, row) for row in tensor.values.unbind()]
+        array = tensor.values.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+        return [array[index, ...] if tensor.stacked else array for index in range(passes)]
 
-        def keep(seen: Sighting) -> Tensor:
-            if seen.name in self._outputs:
-                values = seen.values if seen.stacked else seen.values.expand(depth, *seen.values.shape)
-                kept[seen.name] = values[: len(passes)]
-            return seen.values
 
-        self._program.run(self._upload(passes, depth), keep)
-        arrays = {name: kept[name].contiguous().to("cpu", copy=True).numpy() for name in self._outputs}
-        return [{name: array[index, ...] for name, array in arrays.items()} for index in range(len(passes))]
+def _results(program: Program, outputs: Container[str], feeds: Mapping[str, Tensor]) -> _Results:
+    kept = {}
 
-    def _upload(self, passes: Sequence[Feeds], depth: int) -> dict[str, Tensor]:
-        """Copies fill the stack. Its depth picks cuDNN's algorithm, and must not depend on the threads' timing."""
-        feeds = {}
-        for name in passes[0]:
-            stack = upload_stack(self._card, [each[name] for each in passes])
-            copies = stack[:1].expand(depth - len(passes), *stack.shape[1:])
-            feeds[name] = torch.cat([stack, copies]) if len(copies) else stack
-        return feeds
+    def keep(tensor: Observed) -> Tensor:
+        if tensor.name in outputs:
+            kept[tensor.name] = tensor
+        return tensor.values
+
+    program.run(feeds, keep)
+    return kept
+
+
+def _captured(
+    cuda: CudaContext, run: Callable[[Mapping[str, Tensor]], _Results], example: Mapping[str, Tensor]
+) -> Callable[[Mapping[str, Tensor]], _Results]:
+    """`run` as a CUDA graph, for feeds with the shapes of `example`."""
+    inputs = {name: values.clone() for name, values in example.items()}
+    graph = cuda.capture(partial(run, inputs))
+
+    def replay(feeds: Mapping[str, Tensor]) -> _Results:
+        for name, values in feeds.items():
+            inputs[name].copy_(values)
+        return {name: each._replace(values=each.values.clone()) for name, each in graph().items()}
+
+    return replay
+
+
+def _may_be_a_shape(array: Any) -> bool:
+    return (
+        isinstance(array, np.ndarray)
+        and array.dtype == np.int64
+        and array.ndim < 2
+        and array.size <= _MAX_RANK
+    )

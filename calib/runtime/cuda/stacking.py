@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calib.runtime.cuda.card import is_card_failure
-from calib.runtime.cuda.operators.registry import Operator, Reach
+from calib.runtime.cuda.context import is_gpu_failure
+from calib.runtime.cuda.operators.registry import Operator, Scope
 
 
 class RaggedError(Exception):
@@ -16,9 +16,9 @@ class RaggedError(Exception):
 
 
 def one_pass(operator: Operator, *inputs: Any) -> tuple[Tensor, ...]:
-    if operator.plain:
+    if operator.literal:
         inputs = tuple(
-            x.tolist() if i in operator.plain and x is not None else x for i, x in enumerate(inputs)
+            x.tolist() if i in operator.literal and x is not None else x for i, x in enumerate(inputs)
         )
     results = operator.function(*inputs)
     return results if isinstance(results, tuple) else (results,)
@@ -31,10 +31,10 @@ def pass_of(inputs: Sequence[Any], stacked: Sequence[bool], index: int) -> list[
 def all_passes(operator: Operator, inputs: Sequence[Any], stacked: Sequence[bool]) -> Sequence[Tensor]:
     """`stacked` says which inputs have the stack's axis. The first two ways only spare vmap's overhead."""
     first = inputs[stacked.index(True)]
-    if not any(stacked[i] for i in operator.plain if i < len(stacked)):
-        if operator.reach is Reach.VALUE and _broadcast_alike(inputs, stacked, first.ndim):
+    if not any(stacked[i] for i in operator.literal if i < len(stacked)):
+        if _broadcasts(operator, inputs, stacked) and _stack_axes_align(inputs, stacked, first.ndim):
             return one_pass(operator, *inputs)
-        if operator.reach is Reach.SAMPLE and not any(stacked[1:]):
+        if operator.scope is Scope.SAMPLE and not any(stacked[1:]):
             (result,) = one_pass(operator, first.flatten(0, 1), *inputs[1:])
             return (result.view(first.shape[:2] + result.shape[1:]),)
     if len(first) > 1:
@@ -42,7 +42,7 @@ def all_passes(operator: Operator, inputs: Sequence[Any], stacked: Sequence[bool
             axes = tuple(0 if is_stack else None for is_stack in stacked)
             return torch.vmap(partial(one_pass, operator), axes)(*inputs)
         except RuntimeError as error:  # It may need the values to find its shapes.
-            if is_card_failure(error):
+            if is_gpu_failure(error):
                 raise
     return stack_up(
         [one_pass(operator, *pass_of(inputs, stacked, i)) for i in range(len(first))], first.device
@@ -55,7 +55,14 @@ def stack_up(passes: Sequence[Sequence[Tensor]], device: torch.device) -> list[T
     return [(torch.stack(xs) if len(xs) > 1 else xs[0][None]).to(device) for xs in zip(*passes, strict=True)]
 
 
-def _broadcast_alike(inputs: Sequence[Any], stacked: Sequence[bool], rank: int) -> bool:
+def _broadcasts(operator: Operator, inputs: Sequence[Any], stacked: Sequence[bool]) -> bool:
+    """A matrix product broadcasts over its leading axes, unless a pass gives it a vector."""
+    if operator.scope is Scope.MATRIX:
+        return all(x.ndim - is_stack >= 2 for x, is_stack in zip(inputs, stacked, strict=True))
+    return operator.scope is Scope.VALUE
+
+
+def _stack_axes_align(inputs: Sequence[Any], stacked: Sequence[bool], rank: int) -> bool:
     """Whether broadcasting, which aligns the last axes, would align the stack's axis too."""
     pairs = zip(inputs, stacked, strict=True)
     return all(x.ndim == rank if is_stack else x is None or x.ndim < rank for x, is_stack in pairs)

@@ -9,15 +9,14 @@ import onnx_ir as ir
 
 from calib.graph.liveness import Liveness
 from calib.graph.operators import Trait, has_trait
-from calib.graph.queries import name_of, reads
-from calib.model.inputs import Feeds
+from calib.graph.queries import name_of, operand, reads
 from calib.model.model import Model
 from calib.model.session import outside_inputs
-from calib.runtime.cuda.operators.lookup import operator_for
+from calib.runtime.cuda.operators.lookup import fused_qdq, operator_for
 from calib.runtime.cuda.operators.registry import DTYPES, OPERATORS, Operator
 
 # These return memory of their own, which the counting kernel may overwrite.
-_FRESH = ("Conv", "ConvTranspose", "Gemm", "Add", "BatchNormalization")
+_ALLOCATING = ("Conv", "ConvTranspose", "Gemm", "Add", "BatchNormalization")
 # These make no tensor, even where shape inference has given up.
 _CONTAINERS = (
     "SplitToSequence",
@@ -32,15 +31,16 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass(eq=False)
 class Step:
-    # The last is the step's own. Before it come those that make what PyTorch cannot hold, such as sequences.
+    # The last is the step's own. Before it come a fused QuantizeLinear, or the nodes that make what PyTorch
+    # cannot hold, such as sequences.
     nodes: list[ir.Node]
     # By position, with "" for one left out.
     inputs: list[str]
     outputs: list[str]
     # None for a step that runs in ONNX Runtime.
     operator: Operator | None
-    # Whether the outputs depend on the samples' values. Those that do live on the card, the rest on the host.
-    stacked: bool
+    # Whether the outputs depend on the samples' values. Those that do live on the GPU, the rest on the host.
+    stacked: bool = False
     frees: list[str] = field(default_factory=list)
     # Left for the counting kernel: a convolution's bias, and the bounds of the Relu or Clip that follows.
     bias: str | None = None
@@ -54,12 +54,12 @@ class Step:
 @dataclass(frozen=True)
 class Schedule:
     steps: list[Step]
-    constants: Feeds
+    weights: dict[str, ir.TensorProtocol]
     stacked: frozenset[str]
     liveness: Liveness
 
 
-def is_held(value: ir.Value) -> bool:
+def torch_can_hold(value: ir.Value) -> bool:
     """Whether a PyTorch tensor can hold it. One of unknown type follows a plugin, and plugins make tensors."""
     if not isinstance(value.type, ir.TensorType):
         maker = value.producer()
@@ -67,45 +67,57 @@ def is_held(value: ir.Value) -> bool:
     return value.dtype in DTYPES or value.is_graph_input()
 
 
-def schedule_for(model: Model, wanted: Collection[str], *, counted: bool = False) -> Schedule:
-    """The steps that make the `wanted` tensors. If they are to be `counted`, some work is left to the kernel."""
+def schedule_for(
+    model: Model, wanted: Collection[str], *, counted: bool = False, shared: Collection[str] = ()
+) -> Schedule:
+    """The steps that make the `wanted` tensors.
+
+    If they are `counted`, the counting kernel does their epilogues. The `shared` inputs are the same in every pass.
+    """
     graph = model.ir.graph
     opset = graph.opset_imports.get("", 0)
-    stacked = set(map(name_of, graph.inputs))
+    stacked = set(map(name_of, graph.inputs)).difference(shared)
     steps = []
     for node in graph:
-        nodes, inputs = _gather(node)
-        outputs = [name_of(value) if is_held(value) else "" for value in node.outputs]
-        whole = all(is_held(value) for value in (*reads(node), *node.outputs))
-        operator = operator_for(node, opset) if whole and node.op_type not in model.references else None
-        is_stacked = not stacked.isdisjoint(inputs) and not (operator and has_trait(node, Trait.MEASURES))
-        is_stacked |= any(has_trait(each, Trait.RANDOM) for each in nodes)
-        steps.append(Step(nodes, inputs, outputs, operator, is_stacked))
-        if is_stacked:
-            stacked.update(filter(None, outputs))
+        steps.append(step := _step_for(model, node, opset))
+        reads_values = not (step.operator and has_trait(node, Trait.MEASURES))
+        is_random = any(has_trait(each, Trait.RANDOM) for each in step.nodes)
+        if is_random or (reads_values and not stacked.isdisjoint(step.inputs)):
+            step.stacked = True
+            stacked.update(filter(None, step.outputs))
     steps = _needed(steps, wanted)
     liveness = Liveness((filter(None, step.inputs), filter(None, step.outputs)) for step in steps)
     for index, step in enumerate(steps):
         step.frees = liveness.freed_after(index)
     if counted:
-        _leave_to_kernel(steps, wanted)
+        _fuse_epilogues(steps, wanted)
     names = {*wanted, *(name for step in steps for name in step.inputs)}
-    weights = ((name, value.const_value) for name, value in graph.initializers.items() if name in names)
-    constants = {name: weight.numpy() for name, weight in weights if weight is not None}
-    return Schedule(steps, constants, frozenset(stacked), liveness)
+    tensors = ((name, value.const_value) for name, value in graph.initializers.items() if name in names)
+    weights = {name: tensor for name, tensor in tensors if tensor is not None}
+    return Schedule(steps, weights, frozenset(stacked), liveness)
+
+
+def _step_for(model: Model, node: ir.Node, opset: int) -> Step:
+    outputs = [name_of(value) if torch_can_hold(value) else "" for value in node.outputs]
+    if (fused := fused_qdq(node)) and (quantize := operand(node, 0).producer()):
+        return Step([quantize, node], [name_of(operand(quantize, 0))], outputs, fused)
+    is_native = (
+        all(map(torch_can_hold, (*reads(node), *node.outputs))) and node.op_type not in model.references
+    )
+    return Step(*_gather(node), outputs, operator_for(node, opset) if is_native else None)
 
 
 def _gather(node: ir.Node) -> tuple[list[ir.Node], list[str]]:
     """The nodes of `node`'s step, in order, and the step's inputs."""
     nodes, pending = {node}, [node]
     while pending:
-        makers = {value.producer() for value in reads(pending.pop()) if not is_held(value)}
+        makers = {value.producer() for value in reads(pending.pop()) if not torch_can_hold(value)}
         new = {maker for maker in makers if maker is not None} - nodes
         nodes |= new
         pending += new
     ordered = [node] if len(nodes) == 1 else [other for other in node.graph or () if other in nodes]
-    positional = [name_of(value) if value and is_held(value) else "" for value in node.inputs]
-    others = [name_of(value) for value in outside_inputs(ordered) if is_held(value)]
+    positional = [name_of(value) if value and torch_can_hold(value) else "" for value in node.inputs]
+    others = [name_of(value) for value in outside_inputs(ordered) if torch_can_hold(value)]
     return ordered, positional + [name for name in others if name not in positional]
 
 
@@ -119,12 +131,12 @@ def _needed(steps: list[Step], wanted: Collection[str]) -> list[Step]:
     return kept[::-1]
 
 
-def _leave_to_kernel(steps: list[Step], wanted: Collection[str]) -> None:
-    """Counting reads the tensor anyway, so the bias and the clamp that it takes on cost no pass of their own."""
+def _fuse_epilogues(steps: list[Step], wanted: Collection[str]) -> None:
+    """Counting reads the tensor anyway, so a bias and a clamp cost no extra pass there."""
     step_of = {step.nodes[-1]: step for step in steps}
     for step in steps:
         node = step.nodes[-1]
-        if not (step.operator and step.stacked and node.op_type in _FRESH and step.outputs[0] in wanted):
+        if not (step.operator and step.stacked and node.op_type in _ALLOCATING and step.outputs[0] in wanted):
             continue
         output = node.outputs[0]
         if output.dtype != ir.DataType.FLOAT:

@@ -1,4 +1,4 @@
-"""Calibration on a card gives the CPU's statistics."""
+"""Calibration on a GPU gives the CPU's statistics."""
 
 import logging
 import subprocess
@@ -10,7 +10,7 @@ from PIL import Image
 
 import calib
 from calib.counting.cuda import decoding
-from calib.runtime.cuda.histogram import CardHistogram
+from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator
 from tests.counting.test_bad_samples import check_skipping
 from tests.support import gaussian, save_model
@@ -23,7 +23,7 @@ NETWORK = """g (float[{batch},3,H,W] x) => (float[?] y) {{
     shape = Shape(x)  sizes = Cast<to=1>(shape)  most = ReduceMax<keepdims=0>(conv)
     flat = Constant<value_ints=[-1]>()  joined = Reshape(clip, flat)  y = Sub(joined, most) }}"""
 
-pytestmark = pytest.mark.usefixtures("cuda_is_the_card")
+pytestmark = pytest.mark.usefixtures("as_device_cuda")
 
 
 def network(folder, batch="N"):
@@ -43,17 +43,17 @@ def images(folder, sizes):
 
 
 def assert_same_on_both(model, data, **options):
-    on_cpu, on_card = (
+    on_cpu, on_gpu = (
         calib.collect(model, data, device=each, threads=1, **options) for each in ("cpu", "cuda")
     )
-    assert on_card.provenance.platforms[0].startswith("cuda")
-    assert (on_card.samples, on_card.provenance.skipped) == (on_cpu.samples, on_cpu.provenance.skipped)
-    pairs = zip(on_card.halves, on_cpu.halves, strict=True)
+    assert on_gpu.provenance.platforms[0].startswith("cuda")
+    assert (on_gpu.samples, on_gpu.provenance.skipped) == (on_cpu.samples, on_cpu.provenance.skipped)
+    pairs = zip(on_gpu.halves, on_cpu.halves, strict=True)
     assert [name for ours, right in pairs for name in ours | right if ours[name] != right[name]] == []
     for name, replay in on_cpu.replays.items():
-        assert on_card.replays[name].span == replay.span
-        np.testing.assert_array_equal(on_card.replays[name].counts, replay.counts)
-    return on_card
+        assert on_gpu.replays[name].span == replay.span
+        np.testing.assert_array_equal(on_gpu.replays[name].counts, replay.counts)
+    return on_gpu
 
 
 @pytest.mark.parametrize("batch", ["N", 1, 4])
@@ -101,9 +101,9 @@ def test_bad_images_are_skipped_or_refused_as_on_the_cpu(tmp_path):
         calib.collect(network(tmp_path), calib.BatchStream(folder, preprocess="raw"), device="cuda")
 
 
-def test_a_failure_ends_the_helpers_even_while_its_traceback_is_held(tmp_path, monkeypatch):
+def test_a_failure_ends_the_workers_even_while_its_traceback_is_held(tmp_path, monkeypatch):
     processes, start = [], subprocess.Popen
-    monkeypatch.setattr(decoding, "_WORTH_HELPERS", 0)
+    monkeypatch.setattr(decoding, "_MIN_SAMPLES_FOR_WORKERS", 0)
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1]
     )
@@ -148,14 +148,14 @@ def room_for(monkeypatch):
     """Memory runs out halfway through the graph, when some tensors are already counted."""
 
     def limit(passes):
-        add = CardHistogram.add
+        add = GpuHistogram.add
 
         def failing(self, values, **options):
             if values.shape[-2:] == (5, 4) and len(values) > passes:
                 raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
             return add(self, values, **options)
 
-        monkeypatch.setattr(CardHistogram, "add", failing)
+        monkeypatch.setattr(GpuHistogram, "add", failing)
 
     return limit
 
@@ -174,8 +174,8 @@ def test_no_room_for_one_pass_is_a_clear_error(tmp_path, room_for):
         calib.collect(network(tmp_path), [whole_numbers(4)], device="cuda")
 
 
-def test_memory_that_really_runs_out(card, tmp_path, caplog):
-    if card.device.type != "cuda":
+def test_memory_that_really_runs_out(cuda, tmp_path, caplog):
+    if cuda.device.type != "cuda":
         pytest.skip("needs a GPU")
     text = "g (float[N,4] x) => (float y) { a = Neg(x)  wide = Tile(a, times)  y = Abs(wide) }"
     model = save_model(tmp_path / "m.onnx", text, times=np.int64([1, 2**19]))
@@ -197,16 +197,20 @@ def test_operators_on_the_cpu_get_one_notice_and_ragged_shapes_still_count_once(
     assert caplog.text.count("cannot run Hardmax, NonZero") == caplog.text.count("1 sample at a time") == 1
 
 
-def test_a_disagreement_stops_the_run(tmp_path, monkeypatch):
-    monkeypatch.setitem(OPERATORS, "Sub", Operator(lambda a, b: a + b))
-    with pytest.raises(calib.CalibError, match="disagree on 'y', from Sub"):
-        calib.collect(network(tmp_path), [whole_numbers(4)], device="cuda")
+@pytest.mark.parametrize(
+    ("op", "wrong"),
+    [("Sub", lambda a, b: a + b), ("Conv", lambda x, w, b=None, **_: -torch.conv2d(x, w, padding=1))],
+)
+def test_a_node_that_disagrees_is_counted_as_the_cpu_computes_it(tmp_path, monkeypatch, caplog, op, wrong):
+    monkeypatch.setitem(OPERATORS, op, Operator(wrong))
+    assert_same_on_both(network(tmp_path), [whole_numbers(4)])
+    assert f"from {op} node" in caplog.text
 
 
 @pytest.mark.parametrize(("memory", "deepest"), [(None, 32), (20_000, 8), (1, 1)])
 def test_the_batch_fits_the_memory_allowed(tmp_path, monkeypatch, memory, deepest):
-    depths, add = set(), CardHistogram.add
-    monkeypatch.setattr(CardHistogram, "add", lambda self, x, **k: depths.add(len(x)) or add(self, x, **k))
+    depths, add = set(), GpuHistogram.add
+    monkeypatch.setattr(GpuHistogram, "add", lambda self, x, **k: depths.add(len(x)) or add(self, x, **k))
     model = save_model(tmp_path / "m.onnx", "g (float[N,3,6,5] x) => (float y) { a = Neg(x)  y = Abs(a) }")
     calib.collect(model, [whole_numbers(64)], device="cuda", memory=memory)
     assert max(depths) == deepest

@@ -19,7 +19,7 @@ def stream(tmp_path):
 
 @pytest.fixture
 def helped(stream, monkeypatch):
-    """A decoder whose one helper has started, and the samples that this process decodes from then on."""
+    """A decoder whose one worker has started, and the samples that this process decodes from then on."""
     decoder = Decoder(stream.feeder, 1)
     own, decode = [], decoding.decode
     monkeypatch.setattr(
@@ -43,16 +43,16 @@ def assert_decoded(samples):
         bad.load()
 
 
-def test_helpers_keep_the_order_and_leave_errors_to_this_process(stream, helped):
+def test_workers_keep_the_order_and_leave_errors_to_this_process(stream, helped):
     decoder, own = helped
     assert_decoded(decoder.decoded(stream.samples()))
     assert own == [250]
 
 
-def test_nothing_is_lost_when_a_helper_dies(stream, helped):
+def test_nothing_is_lost_when_a_worker_dies(stream, helped):
     decoder, own = helped
-    for helper in decoder._helpers.values():
-        helper._process.kill()
-        helper._process.wait()
+    for worker in decoder._workers.values():
+        worker._process.kill()
+        worker._process.wait()
     assert_decoded(decoder.decoded(stream.samples()))
     assert len(own) == 251

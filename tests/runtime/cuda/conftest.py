@@ -1,1 +1,1 @@
-from tests.runtime.cuda.fixtures import card, cuda_is_the_card, gpu, pytest_pycollect_makemodule  # noqa: F401
+from tests.runtime.cuda.fixtures import as_device_cuda, cuda, gpu, pytest_pycollect_makemodule  # noqa: F401

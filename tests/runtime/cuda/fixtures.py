@@ -17,24 +17,24 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 @pytest.fixture(scope="session")
 def gpu():
-    from calib.runtime.cuda.opening import open_card
+    from calib.runtime.cuda.opening import open_context
 
     try:
-        return open_card()
+        return open_context()
     except CalibError as error:
         pytest.skip(f"needs a GPU: {error}")
 
 
 @pytest.fixture(params=["host", "gpu"])
-def card(request):
-    """A real card, and a stand-in that runs all but the kernels and the copies with PyTorch on the CPU."""
-    from tests.runtime.cuda.host_card import HostCard
+def cuda(request):
+    """A real GPU, and a stand-in that runs all but the kernels and the copies with PyTorch on the CPU."""
+    from tests.runtime.cuda.host_context import HostContext
 
-    return HostCard() if request.param == "host" else request.getfixturevalue("gpu")
+    return HostContext() if request.param == "host" else request.getfixturevalue("gpu")
 
 
 @pytest.fixture
-def cuda_is_the_card(card, monkeypatch):
+def as_device_cuda(cuda, monkeypatch):
     from calib.runtime.cuda.gpu import Gpu
 
-    monkeypatch.setattr("calib.runtime.choice._open_cuda", lambda *settings: Gpu(card, *settings))
+    monkeypatch.setattr("calib.runtime.choice._open_cuda", lambda *settings: Gpu(cuda, *settings))

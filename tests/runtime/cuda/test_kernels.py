@@ -10,8 +10,8 @@ import torch
 from calib.errors import CalibError
 from calib.histogram import Histogram
 from calib.runtime.cuda.compiler import SOURCES, find_nvcc
-from calib.runtime.cuda.histogram import CardHistogram
-from calib.runtime.cuda.launch import Finish, Kernels
+from calib.runtime.cuda.histogram import GpuHistogram
+from calib.runtime.cuda.launch import Epilogue, Kernels
 from tests.support import gaussian, missing
 
 
@@ -51,7 +51,7 @@ def any_bits(length, dtype=np.float32):
 
 
 def counted(kernels, values, anchor=None, **options):
-    counts = CardHistogram(kernels, values.device, anchor)
+    counts = GpuHistogram(kernels, values.device, anchor)
     counts.add(values, **options)
     return counts.download()
 
@@ -69,6 +69,8 @@ DATA = {
     "any bits": any_bits,
     "any half bits": lambda n: any_bits(n, np.float16),
     "half": lambda n: gaussian(n).astype(np.float16),
+    "large half": lambda n: (gaussian(n).clip(-1) * 600).astype(np.float16),
+    "half relu": lambda n: gaussian(n).clip(-0.0).astype(np.float16),
 }
 
 
@@ -98,18 +100,18 @@ def test_finishing_counts_after_the_bias_and_before_the_clamp(kernels, shape, bi
     flat = torch.from_numpy(gaussian(math.prod(shape) + 1) * 4).cuda()
     flat[2] = math.nan
     values = flat[1:].view(shape)
-    finish = Finish(torch.from_numpy(gaussian(shape[2], seed=1)).cuda() if biased else None, 0, 6)
-    before = finish.biased(values).clone()
-    assert counted(kernels, values, finish=finish) == Histogram.of(before.cpu().numpy())
+    epilogue = Epilogue(torch.from_numpy(gaussian(shape[2], seed=1)).cuda() if biased else None, 0, 6)
+    before = epilogue.biased(values).clone()
+    assert counted(kernels, values, epilogue=epilogue) == Histogram.of(before.cpu().numpy())
     np.testing.assert_array_equal(values.cpu(), before.clamp(0, 6).cpu())
 
 
-def test_counts_stay_exact_past_32_bits(card):
+def test_counts_stay_exact_past_32_bits(cuda):
     values = np.float32([0, 1, 1, 1e-20, np.nan] * 200)
-    with card.active():
-        counts = CardHistogram(card.kernels, card.device)
+    with cuda.active():
+        counts = GpuHistogram(cuda.kernels, cuda.device)
         for _ in range(5):
-            counts.add(torch.from_numpy(values).to(card.device), weight=2**22)
+            counts.add(torch.from_numpy(values).to(cuda.device), weight=2**22)
         histogram = counts.download()
     assert histogram.counts.tolist() == [each * 1000 * 2**22 for each in (1, 1, 2)]
     assert histogram.nans == 1000 * 2**22

@@ -15,7 +15,7 @@ class DriverError(Exception):
     pass
 
 
-def no_card():
+def no_gpu():
     raise DriverError("cuInit failed: no CUDA-capable device is detected")
 
 
@@ -23,7 +23,7 @@ def no_card():
     ("init", "nvcc", "message"),
     [
         (None, "nvcc", r"needs pycuda\.driver.*\[cuda\]"),
-        (no_card, "nvcc", "No CUDA GPU was found.*CUDA_VISIBLE_DEVICES"),
+        (no_gpu, "nvcc", "No CUDA GPU was found.*CUDA_VISIBLE_DEVICES"),
         (lambda: None, None, "nvcc.*not found.*CUDA_HOME"),
         (lambda: None, "nvcc", "PyTorch .* cannot use the GPU"),
     ],
@@ -33,7 +33,7 @@ def test_says_what_is_missing(monkeypatch, init, nvcc, message):
     monkeypatch.setattr(compiler.shutil, "which", lambda *_, **__: nvcc)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(CalibError, match=message):
-        device.open_card.__wrapped__()
+        device.open_context.__wrapped__()
 
 
 def test_nvcc_is_found_off_the_path(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 
 from calib.model.load import load_model
 from calib.model.ort_runner import OrtRunner
+from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.cuda.operators.registry import OPERATORS
 from calib.runtime.cuda.program import Program
 from tests.support import gaussian
@@ -183,20 +184,20 @@ def one_node_model(op, inputs, opset, outputs, attributes):
 
 @pytest.mark.filterwarnings("error")  # Above all vmap's, that it has no rule and loops instead.
 @pytest.mark.parametrize(("op", "inputs", "opset", "outputs", "attributes"), CASES)
-def test_agrees_with_onnx_runtime(card, op, inputs, opset, outputs, attributes):
+def test_agrees_with_onnx_runtime(cuda, op, inputs, opset, outputs, attributes):
     model = one_node_model(op, inputs, opset, outputs, attributes)
     passes = [
         {spec.name: data_for(inputs[int(spec.name[1:])], 3 * i + n) for i, spec in enumerate(model.inputs)}
         for n in range(3)
     ]
     expected = list(map(OrtRunner(model, model.outputs), passes))
-    program = Program(model, model.outputs, card.device)
+    program = Program(model, model.outputs, cuda.device)
     for depth in (1, 3):
         stack = {name: np.stack([feeds[name] for feeds in passes[:depth]]) for name in passes[0]}
         seen = {}
-        with card.active():
-            feeds = {name: torch.from_numpy(array).to(card.device) for name, array in stack.items()}
-            program.run(feeds, lambda sighting, seen=seen: seen.setdefault(sighting.name, sighting).values)
+        with cuda.active():
+            feeds = {name: torch.from_numpy(array).to(cuda.device) for name, array in stack.items()}
+            program.run(feeds, lambda observed, seen=seen: seen.setdefault(observed.name, observed).values)
         for name in model.outputs:
             found = seen[name].values.cpu().numpy()
             for index in range(depth):
@@ -205,6 +206,25 @@ def test_agrees_with_onnx_runtime(card, op, inputs, opset, outputs, attributes):
                 assert (one.shape, one.dtype) == (right.shape, right.dtype)
                 np.testing.assert_allclose(one, right, rtol=1e-5, atol=1e-5)
     assert all(step.operator for step in program.schedule.steps)
+
+
+@pytest.mark.parametrize(("op", "inputs", "opset", "outputs", "attributes"), CASES)
+def test_a_cuda_graph_gives_what_a_plain_run_does(gpu, caplog, op, inputs, opset, outputs, attributes):
+    model = one_node_model(op, inputs, opset, outputs, attributes)
+    device = Gpu(gpu, 1)
+    repeated = device.runner(model, model.outputs)
+    for n in range(6):
+        passes = [
+            {
+                spec.name: data_for(inputs[int(spec.name[1:])], i + n + k)
+                for i, spec in enumerate(model.inputs)
+            }
+            for k in range(2)
+        ]
+        np.testing.assert_equal(
+            repeated.together(passes), device.runner(model, model.outputs).together(passes)
+        )
+    assert not caplog.messages
 
 
 def test_every_operator_has_a_case():

@@ -1,4 +1,4 @@
-"""`evaluate`, `sensitivity` and `tune` on a card give the CPU's figures, but for roundings that tip over."""
+"""`evaluate`, `sensitivity` and `tune` on a GPU give the CPU's figures, but for roundings that tip over."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from pandas.testing import assert_frame_equal
 import calib
 from tests.support import gaussian, save_model
 
-pytestmark = pytest.mark.usefixtures("cuda_is_the_card")
+pytestmark = pytest.mark.usefixtures("as_device_cuda")
 
 DEMO = calib.demo()
 DEVICES = ("cuda", "cpu")
@@ -57,7 +57,7 @@ def test_evaluate_neither_joins_nor_cuts_samples(tmp_path, text, sample):
     assert found.sqnr_db == pytest.approx(expected.sqnr_db, abs=0.05)
 
 
-def test_sensitivity_on_more_samples_than_go_to_the_card_at_once(stream, table):
+def test_sensitivity_on_more_samples_than_go_to_the_gpu_at_once(stream, table):
     found, expected = (
         calib.sensitivity(DEMO.model, table, stream, samples=37, device=each, threads=5).to_frame()
         for each in DEVICES
@@ -68,6 +68,20 @@ def test_sensitivity_on_more_samples_than_go_to_the_card_at_once(stream, table):
 def test_tune(stream):
     found, expected = (calib.tune(DEMO.model, stream, device=each, threads=4) for each in DEVICES)
     assert found.to_dict()["method_sqnr_db"] == pytest.approx(expected.to_dict()["method_sqnr_db"], abs=0.3)
+    assert found.sqnr_db == pytest.approx(expected.sqnr_db, abs=1)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_tune_of_padded_text_with_shapes_between_its_layers(tmp_path, precision):
+    text = """g (int64[N,T] ids, int64[N,T] attention_mask) => (float[N,T,8] y) {
+        e = Gather(table, ids)  s = Shape(e)  a = MatMul(e, w)  r = Relu(a)  b = MatMul(r, v)  c = Add(b, bias)
+        d = MatMul(c, w)  y = Reshape(d, s) }"""
+    weights = {"table": gaussian(50, 8), "w": gaussian(8, 8, seed=1), "v": gaussian(8, 8, seed=2)}
+    model = save_model(tmp_path / "m.onnx", text, bias=gaussian(8), **weights)
+    random = np.random.default_rng(0)
+    mask = (np.arange(12) < random.integers(4, 13, (100, 1))).astype(np.int64)
+    data = {"ids": random.integers(0, 50, (100, 12)), "attention_mask": mask}
+    found, expected = (calib.tune(model, data, precision=precision, device=each) for each in DEVICES)
     assert found.sqnr_db == pytest.approx(expected.sqnr_db, abs=1)
 
 

@@ -5,11 +5,13 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+from onnx_ir import DataType
 from torch import Tensor
 from torch.nn import functional
 
-from calib.runtime.cuda.operators.registry import DTYPES, Ints, Reach, along, only_if, operator, scalar
+from calib.runtime.cuda.operators.registry import DTYPES, Ints, Scope, along, only_if, operator, scalar
 
+QUANTIZED_RANGES = {DataType.INT8: (-128, 127), DataType.UINT8: (0, 255), DataType.FLOAT8E4M3FN: (-448, 448)}
 _AS_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
     "Add": torch.add,
@@ -81,29 +83,29 @@ def _reduced(
 
 
 for _name, _function in _AS_IN_TORCH.items():
-    operator(_name, reach=Reach.VALUE)(partial(_directly, _function))
+    operator(_name, scope=Scope.VALUE)(partial(_directly, _function))
 for _name, _function in _PAIRWISE.items():
-    operator(_name, reach=Reach.VALUE)(partial(_pairwise, _function))
+    operator(_name, scope=Scope.VALUE)(partial(_pairwise, _function))
 for _name, _function in _REDUCTIONS.items():
-    operator(_name, plain=[1])(partial(_reduced, _function))
+    operator(_name, literal=[1])(partial(_reduced, _function))
 
 
-@operator("Div", reach=Reach.VALUE)
+@operator("Div", scope=Scope.VALUE)
 def divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
-@operator("Mod", reach=Reach.VALUE)
+@operator("Mod", scope=Scope.VALUE)
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
-@operator("Pow", reach=Reach.VALUE)
+@operator("Pow", scope=Scope.VALUE)
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     return torch.pow(base, exponent).to(base.dtype)
 
 
-@operator("Clip", plain=[1, 2], reach=Reach.VALUE)
+@operator("Clip", literal=[1, 2], scope=Scope.VALUE)
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """A bound that is left out is the type's own, which an infinity exceeds."""
     limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
@@ -112,32 +114,32 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     )
 
 
-@operator("LeakyRelu", reach=Reach.VALUE)
+@operator("LeakyRelu", scope=Scope.VALUE)
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return functional.leaky_relu(x, alpha)
 
 
-@operator("PRelu", reach=Reach.VALUE)
+@operator("PRelu", scope=Scope.VALUE)
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.where(x < 0, x * slope, x)
 
 
-@operator("Elu", reach=Reach.VALUE)
+@operator("Elu", scope=Scope.VALUE)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return functional.elu(x, alpha)
 
 
-@operator("HardSigmoid", reach=Reach.VALUE)
+@operator("HardSigmoid", scope=Scope.VALUE)
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return (x * alpha + beta).clamp(0, 1)
 
 
-@operator("Gelu", reach=Reach.VALUE)
+@operator("Gelu", scope=Scope.VALUE)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
-@operator("Cast", reach=Reach.VALUE)
+@operator("Cast", scope=Scope.VALUE)
 def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     only_if(to in DTYPES)
     return x.to(DTYPES[to])
@@ -154,13 +156,13 @@ def argmax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: in
     return x.argmax(axis, bool(keepdims))
 
 
-@operator("CumSum", plain=[1])
+@operator("CumSum", literal=[1])
 def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     only_if(not exclusive and not reverse)
     return x.cumsum(scalar(axis), dtype=x.dtype)
 
 
-@operator("TopK", plain=[1])
+@operator("TopK", literal=[1])
 def top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
     only_if(sorted)
     # ONNX gives a tie to the lower index, which torch.topk does not promise.
@@ -189,3 +191,11 @@ def quantize(
 def dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1) -> Tensor:
     levels = x.float() if zero_point is None else x.float() - _per_axis(zero_point, axis, x)
     return (levels * _per_axis(scale, axis, x)).to(scale.dtype)
+
+
+def fake_quantize(scale: float, zero_point: int, dtype: DataType, x: Tensor) -> Tensor:
+    """A Q/DQ pair. For integers it is one kernel, where the two operators above launch nine."""
+    if dtype != DataType.FLOAT8E4M3FN:
+        return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, *QUANTIZED_RANGES[dtype])
+    levels = (x.float() / scale).clamp_(*QUANTIZED_RANGES[dtype]).to(torch.float8_e4m3fn)
+    return levels.float().mul_(scale).to(x.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calib.runtime.cuda.operators.registry import Ints, Reach, along, only_if, operator
+from calib.runtime.cuda.operators.registry import Ints, Scope, along, only_if, operator
 
 
 def _for_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
@@ -37,7 +37,7 @@ def _padded(x: Tensor, before: Ints, after: Ints, value: float = 0) -> Tensor:
     return functional.pad(x, widths, value=value)
 
 
-@operator("Conv", reach=Reach.SAMPLE)
+@operator("Conv", scope=Scope.SAMPLE)
 def convolve(
     x: Tensor,
     weights: Tensor,
@@ -58,7 +58,7 @@ def convolve(
     return _for_rank("conv", x)(x, weights, bias, strides, before, dilations, group)
 
 
-@operator("ConvTranspose", reach=Reach.SAMPLE)
+@operator("ConvTranspose", scope=Scope.SAMPLE)
 def convolve_transposed(
     x: Tensor,
     weights: Tensor,
@@ -87,7 +87,7 @@ def _torch_can_pad(kernel: Ints, before: Ints, after: Ints) -> bool:
     return before == after and all(2 * pad <= width for pad, width in zip(before, kernel, strict=True))
 
 
-@operator("MaxPool", reach=Reach.SAMPLE)
+@operator("MaxPool", scope=Scope.SAMPLE)
 def max_pool(
     x: Tensor,
     *,
@@ -110,7 +110,7 @@ def max_pool(
     return _for_rank("max_pool", x)(x, kernel_shape, strides, before, dilations, bool(ceil_mode))
 
 
-@operator("AveragePool", reach=Reach.SAMPLE)
+@operator("AveragePool", scope=Scope.SAMPLE)
 def average_pool(
     x: Tensor,
     *,
@@ -135,17 +135,17 @@ def average_pool(
     return means / pool(_padded(torch.ones_like(x[:1, :1]), before, after), kernel_shape, strides)
 
 
-@operator("GlobalAveragePool", reach=Reach.SAMPLE)
+@operator("GlobalAveragePool", scope=Scope.SAMPLE)
 def global_average_pool(x: Tensor) -> Tensor:
     return x.mean(list(range(2, x.ndim)), keepdim=True)
 
 
-@operator("GlobalMaxPool", reach=Reach.SAMPLE)
+@operator("GlobalMaxPool", scope=Scope.SAMPLE)
 def global_max_pool(x: Tensor) -> Tensor:
     return x.amax(list(range(2, x.ndim)), keepdim=True)
 
 
-@operator("MatMul")
+@operator("MatMul", scope=Scope.MATRIX)
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
@@ -172,7 +172,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     return torch.einsum(equation, *inputs)
 
 
-@operator("BatchNormalization", reach=Reach.SAMPLE)
+@operator("BatchNormalization", scope=Scope.SAMPLE)
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -190,7 +190,7 @@ def batch_norm(
     return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
-@operator("InstanceNormalization", reach=Reach.SAMPLE)
+@operator("InstanceNormalization", scope=Scope.SAMPLE)
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     normal = functional.layer_norm(x, x.shape[2:], eps=epsilon)
     return normal * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
@@ -208,6 +208,8 @@ def layer_norm(
     outputs: int,
 ) -> Tensor:
     only_if(outputs == 1)
+    if bias is not None and scale.shape == bias.shape == x.shape[axis:]:
+        return functional.layer_norm(x, scale.shape, scale, bias, epsilon)
     scaled = functional.layer_norm(x, x.shape[axis:], eps=epsilon) * scale
     return scaled if bias is None else scaled + bias
 

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calib.runtime.cuda.operators.registry import Ints, Reach, only_if, operator, scalar
+from calib.runtime.cuda.operators.registry import Ints, Scope, only_if, operator, scalar
 
 # ONNX Runtime takes these ends of a Slice for "as far as it goes", backwards too.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
-@operator("Identity", reach=Reach.VALUE)
+@operator("Identity", scope=Scope.VALUE)
 def identity(x: Tensor) -> Tensor:
     return x
 
 
-@operator("Dropout", plain=[1, 2])
+@operator("Dropout", literal=[1, 2])
 def dropout(x: Tensor, ratio: Any = None, training: Any = False, *, seed: int = 0, outputs: int) -> Tensor:
     only_if(outputs == 1 and not scalar(training))
     return x
@@ -34,7 +34,7 @@ def size_of(x: Tensor) -> Tensor:
     return torch.tensor(x.numel())
 
 
-@operator("ConstantOfShape", plain=[0])
+@operator("ConstantOfShape", literal=[0])
 def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
     return (torch.zeros(()) if value is None else value.reshape(())).expand(shape)
 
@@ -45,7 +45,7 @@ def arithmetic_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     return start + delta * torch.arange(steps, dtype=start.dtype, device=start.device)
 
 
-@operator("Reshape", plain=[1])
+@operator("Reshape", literal=[1])
 def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(shape)])
 
@@ -55,7 +55,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze", plain=[1])
+@operator("Squeeze", literal=[1])
 def squeeze(x: Tensor, axes: Any = None) -> Tensor:
     if axes is None or axes == []:
         return x.squeeze()
@@ -64,7 +64,7 @@ def squeeze(x: Tensor, axes: Any = None) -> Tensor:
     return x.squeeze(axes)
 
 
-@operator("Unsqueeze", plain=[1])
+@operator("Unsqueeze", literal=[1])
 def unsqueeze(x: Tensor, axes: Ints | int) -> Tensor:
     axes = [axes] if isinstance(axes, int) else axes
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
@@ -77,12 +77,12 @@ def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
     return x.permute(perm or list(reversed(range(x.ndim))))
 
 
-@operator("Expand", plain=[1])
+@operator("Expand", literal=[1])
 def expand(x: Tensor, shape: Ints) -> Tensor:
     return x.expand(torch.broadcast_shapes(x.shape, shape))
 
 
-@operator("Tile", plain=[1])
+@operator("Tile", literal=[1])
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     return x.repeat(repeats)
 
@@ -92,7 +92,7 @@ def concatenate(*inputs: Tensor, axis: int) -> Tensor:
     return torch.cat(inputs, axis)
 
 
-@operator("Split", plain=[1])
+@operator("Split", literal=[1])
 def split_up(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> tuple[Tensor, ...]:
@@ -101,7 +101,7 @@ def split_up(
     return x.split(split or [*[part] * (outputs - 1), size - part * (outputs - 1)], axis)
 
 
-@operator("Slice", plain=[1, 2, 3, 4])
+@operator("Slice", literal=[1, 2, 3, 4])
 def slice_of(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
@@ -132,7 +132,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.gather(axis, _from_start(indices, x.shape[axis]))
 
 
-@operator("Pad", plain=[1, 2, 3])
+@operator("Pad", literal=[1, 2, 3])
 def pad(
     x: Tensor, pads: Ints, value: Any = None, axes: Ints | None = None, *, mode: str = "constant"
 ) -> Tensor:
@@ -162,6 +162,6 @@ def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
     )
 
 
-@operator("Trilu", plain=[1])
+@operator("Trilu", literal=[1])
 def triangle(x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
     return x.triu(scalar(k or 0)) if upper else x.tril(scalar(k or 0))

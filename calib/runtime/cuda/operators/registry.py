@@ -17,7 +17,6 @@ from onnx_ir import DataType
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ints = list[int]
 
-QDQ = ("QuantizeLinear", "DequantizeLinear")
 DTYPES: dict[int, torch.dtype] = {
     DataType.FLOAT: torch.float32,
     DataType.FLOAT16: torch.float16,
@@ -31,10 +30,11 @@ DTYPES: dict[int, torch.dtype] = {
 }
 
 
-class Reach(Enum):
+class Scope(Enum):
     """How much of its input one value of an operator's output can depend on."""
 
     VALUE = auto()
+    MATRIX = auto()
     SAMPLE = auto()
     TENSOR = auto()
 
@@ -43,18 +43,18 @@ class Reach(Enum):
 class Operator:
     function: Callable[..., Any]
     # The inputs, by position, that arrive as Python numbers or lists: shapes, axes and the like.
-    plain: Collection[int] = ()
-    reach: Reach = Reach.TENSOR
+    literal: Collection[int] = ()
+    scope: Scope = Scope.TENSOR
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    *names: str, plain: Collection[int] = (), reach: Reach = Reach.TENSOR
+    *names: str, literal: Collection[int] = (), scope: Scope = Scope.TENSOR
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, plain, reach)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, literal, scope)))
         return function
 
     return register

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ def _cubic(distance: NDArray[Any], a: float) -> NDArray[Any]:
     return np.where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
-@lru_cache(maxsize=256)
+@cache  # Never evicted, since a CUDA graph may read them.
 def _taps(
     before: int, after: int, scale: float, how: _Convention, device: torch.device
 ) -> tuple[Tensor, Tensor]:
@@ -90,13 +90,13 @@ def _resample(
     return x
 
 
-@operator("Upsample", plain=[1])
+@operator("Upsample", literal=[1])
 def upsample(x: Tensor, scales: list[float], *, mode: str = "nearest") -> Tensor:
     only_if(min(scales) >= 1)
     return _resample(x, list(range(x.ndim)), scales, None, _Convention(mode))
 
 
-@operator("Resize", plain=[1, 2, 3])
+@operator("Resize", literal=[1, 2, 3])
 def resize(
     x: Tensor,
     roi: Any = None,

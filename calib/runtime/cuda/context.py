@@ -1,25 +1,33 @@
-"""The card: one context that PyTorch and PyCUDA share, and the settings under which we use it."""
+"""The CUDA context that PyTorch and PyCUDA share, and the settings under which we use it."""
 
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from calib.errors import CalibError
+from calib.runtime.cuda.conversion import torch_dtype
 from calib.runtime.cuda.launch import Kernels
 
+_Result = TypeVar("_Result")
 
-class Card:
+
+class CudaContext:
     """PyTorch's current device. All work on it happens inside `active()`."""
 
     def __init__(self, driver: Any) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.name = torch.cuda.get_device_name(self.device)
-        self._copies = torch.cuda.Stream(self.device)
+        self._copies, self._captures = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+        self._last_graph: torch.cuda.CUDAGraph | None = None
         self._driver, self._lock = driver, threading.RLock()
+        self._is_active = False
         handle = driver.Device(self.device.index)
         self._context = handle.retain_primary_context()
         with self.active():
@@ -30,17 +38,20 @@ class Card:
         """One thread at a time, since PyTorch's precision settings belong to the whole process."""
         try:
             with self._lock, ExitStack() as stack:
-                self._context.push()
-                stack.callback(self._context.pop)
-                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
-                stack.enter_context(torch.autocast("cuda", enabled=False))
-                stack.enter_context(exact_arithmetic())
+                if not self._is_active:
+                    self._context.push()
+                    stack.callback(self._context.pop)
+                    stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device)))
+                    stack.enter_context(torch.autocast("cuda", enabled=False))
+                    stack.enter_context(exact_arithmetic())
+                    stack.callback(setattr, self, "_is_active", False)
+                    self._is_active = True
                 yield
         except (RuntimeError, self._driver.Error) as error:
-            if isinstance(error, RuntimeError) and not is_card_failure(error):
+            if isinstance(error, RuntimeError) and not is_gpu_failure(error):
                 raise
             raise CalibError(
-                f"{self.name}: failed ({str(error).splitlines()[0]}). "
+                f"{self.name} failed ({str(error).splitlines()[0]}). "
                 "Use --device cpu, which will name the cause if it lies in the model or the data."
             ) from error
 
@@ -48,19 +59,41 @@ class Card:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + cached
 
-    def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Pinned memory. PyTorch reuses it only after the copies that read it have ended."""
-        with torch.cuda.device(self.device):
-            return torch.empty(shape, dtype=dtype, pin_memory=True)
-
-    def upload(self, staged: Tensor) -> Tensor:
-        """Copy beside the work that is already queued; what is queued from now on waits for the copy."""
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
+        """The arrays as one tensor. The copy overlaps the work that is queued already, and later work waits for it."""
+        # PyTorch reuses pinned memory only after the copies that read it have ended.
+        staged = torch.empty(
+            (len(arrays), *arrays[0].shape), dtype=torch_dtype(arrays[0].dtype), pin_memory=True
+        )
+        np.stack([np.asarray(each) for each in arrays], out=staged.numpy())
         with torch.cuda.stream(self._copies):
             uploaded = staged.to(self.device, non_blocking=True)
         compute = torch.cuda.default_stream(self.device)
         compute.wait_stream(self._copies)
         uploaded.record_stream(compute)
         return uploaded
+
+    def capture(self, work: Callable[[], _Result]) -> Callable[[], _Result]:
+        """Record `work` as a CUDA graph, which launches all of its kernels at once, on the same memory.
+
+        All graphs share one pool, so each replay may overwrite the results of every other.
+        """
+        graph, pool = torch.cuda.CUDAGraph(), self._last_graph.pool() if self._last_graph else None
+        with torch.cuda.stream(self._captures), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Reshapes launch nothing.
+            # Relaxed, because the garbage collector may destroy another graph meanwhile.
+            graph.capture_begin(pool, capture_error_mode="relaxed")
+            try:
+                results = work()
+            finally:
+                graph.capture_end()
+        self._last_graph = graph  # It keeps the pool alive.
+
+        def replay() -> _Result:
+            graph.replay()
+            return results
+
+        return replay
 
     def mark(self) -> Any:
         """An event whose `synchronize()` returns once all the work queued so far is done."""
@@ -88,14 +121,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-def too_large(card: Card, model_name: str) -> CalibError:
+def out_of_memory_error(cuda: CudaContext, model_name: str) -> CalibError:
     return CalibError(
-        f"{model_name}: even one forward pass does not fit in the free memory of {card.name}. "
-        "Close other programs that use the card, or use --device cpu."
+        f"{model_name}: even one forward pass does not fit in the free memory of {cuda.name}. "
+        "Close other programs that use the GPU, or use --device cpu."
     )
 
 
-def is_card_failure(error: BaseException) -> bool:
-    """Whether the card is at fault, and not the operator that happened to be running."""
+def is_gpu_failure(error: BaseException) -> bool:
+    """Whether the GPU is at fault, and not the operator that happened to be running."""
     failed = str(error).startswith(("CUDA error", "cuDNN error")) and "NOT_SUPPORTED" not in str(error)
     return failed or is_out_of_memory(error)

@@ -1,4 +1,4 @@
-"""A stand-in for a card, in NumPy. It tests the engine's logic, and says nothing about the kernels."""
+"""A stand-in for a GPU, in NumPy. It tests the engine's logic, and says nothing about the kernels."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -16,11 +16,11 @@ def sortable(value):
 
 
 class HostKernels:
-    def count(self, values, words, *, weight=1, anchor=None, finish=None):
-        counted = finish.biased(values) if finish else values
+    def count(self, values, words, *, weight=1, anchor=None, epilogue=None):
+        counted = epilogue.biased(values) if epilogue else values
         histogram = Histogram.of(counted.numpy() / np.float32(anchor or 1))
-        if finish:
-            values.copy_(finish.clamped(counted))
+        if epilogue:
+            values.copy_(epilogue.clamped(counted))
         words = words.numpy().view(np.uint32)
         words[histogram.keys] += (histogram.counts * weight).astype(np.uint32)
         words[NANS:HIGHEST] += np.array(histogram.scalars()[2:], np.uint32) * np.uint32(weight)
@@ -37,7 +37,7 @@ class HostKernels:
         return torch.stack([levels[to][pixels[..., source].long()] for to, source in enumerate(order)], 1)
 
 
-class HostCard:
+class HostContext:
     name = "host"
     device = torch.device("cpu")
 
@@ -50,11 +50,11 @@ class HostCard:
     def free_bytes(self):
         return 2**32
 
-    def staging(self, shape, dtype):
-        return torch.empty(shape, dtype=dtype)
+    def upload(self, arrays):
+        return torch.from_numpy(np.stack([np.asarray(each) for each in arrays]))
 
-    def upload(self, staged):
-        return staged.clone()
+    def capture(self, work):
+        return work
 
     def mark(self):
         return SimpleNamespace(synchronize=lambda: None)
