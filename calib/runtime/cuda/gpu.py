@@ -30,7 +30,7 @@ from calib.stream.batching import grouped
 
 _Result = TypeVar("_Result")
 
-# The host is done with fewer values than this before the GPU, busy with a forward pass, would start on them.
+# For fewer values, the host is quicker than the round trip.
 _MIN_VALUES_TO_UPLOAD = 2**15
 # Allowed for the tensors of each pass in a stack.
 _BYTES_PER_PASS = 2**28
@@ -44,6 +44,8 @@ class _GpuBudget(Budget):
 
 
 class _HostRunner(OrtRunner):
+    """ONNX Runtime, for inputs that may be on the GPU."""
+
     def __call__(self, feeds: Feeds) -> Feeds:
         return super().__call__(
             {name: np.asarray(x) if isinstance(x, GpuArray) else x for name, x in feeds.items()}
@@ -51,6 +53,8 @@ class _HostRunner(OrtRunner):
 
 
 class Gpu(Device):
+    """Runs passes in stacks, and keeps its arrays as `GpuArray`s. `Device` documents the methods."""
+
     def __init__(self, cuda: CudaContext, threads: int, memory: Budget | None = None) -> None:
         super().__init__(threads, _GpuBudget(memory.stated if memory else None))
         self.cuda, self.checks = cuda, Checks()
@@ -65,14 +69,14 @@ class Gpu(Device):
         return f"cuda ({self.cuda.name}, PyTorch {torch.__version__})"
 
     def runner(self, model: Model, outputs: Sequence[str], *, resident: bool = False) -> Runner:
-        if not model.ir.graph.inputs:  # A stretch of constants has nothing to stack.
+        if not model.ir.graph.inputs:  # A segment of constants has nothing to stack.
             return OrtRunner(model, outputs)
         ends = [*model.ir.graph.inputs, *(model.values[name] for name in outputs)]
         if model.blocked.isdisjoint(outputs) and all(map(torch_can_hold, ends)):
-            compile = partial(
+            program = partial(
                 Program, model, dict.fromkeys(outputs), self.cuda.device, self.checks, self._upload
             )
-            return CudaRunner(self.cuda, compile, outputs, resident=resident)
+            return CudaRunner(self.cuda, program, outputs, resident=resident)
         on_cpu = _HostRunner(model, outputs, self.threads)  # It refuses a blocked output, and says why.
         notify(f"{model.name}: PyTorch cannot hold one of its inputs or outputs, so it runs on the CPU.")
         return on_cpu

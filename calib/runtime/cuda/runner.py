@@ -17,9 +17,10 @@ from calib.runtime.cuda.conversion import as_tensor
 from calib.runtime.cuda.program import Observed, Program
 from calib.runtime.cuda.stacking import RaggedError
 
-MAX_DEPTH = 32
+MAX_DEPTH = 64
 # The values that one stack may upload. Beyond this, the GPU's own time outweighs that of the launches.
-_MAX_VALUES = 2**23
+_MAX_VALUES = 2**24
+# A longer vector is not taken for a shape.
 _MAX_RANK = 8
 # Capturing a CUDA graph costs about two plain runs, so it waits until this many in a row have had the same shapes.
 _RUNS_BEFORE_CAPTURE = 3
@@ -30,19 +31,19 @@ _Results = dict[str, Observed]
 class CudaRunner:
     """Passes that are given together, and have the same shapes, run as one stack. No pass is ever split.
 
-    `compile` makes the program, given the inputs that are the same in every pass. If the runner is `resident`,
+    `make_program` is told of the inputs that are the same in every pass. If the runner is `resident`,
     the tensors that depend on the samples stay on the GPU. Any runner takes those as its inputs.
     """
 
     def __init__(
         self,
         cuda: CudaContext,
-        compile: Callable[..., Program],
+        make_program: Callable[..., Program],
         outputs: Sequence[str],
         *,
         resident: bool = False,
     ) -> None:
-        self._cuda, self._compile, self._outputs = cuda, compile, dict.fromkeys(outputs)
+        self._cuda, self._make_program, self._outputs = cuda, make_program, dict.fromkeys(outputs)
         self._resident, self._max_depth = resident, MAX_DEPTH
         self._program: Program | None = None
         self._last_kind: Hashable = None
@@ -67,7 +68,9 @@ class CudaRunner:
     def _program_for(self, feeds: Feeds) -> Program:
         """Part of a graph may take shapes as inputs. They stay on the host, as those that it computes do."""
         if self._program is None:
-            self._program = self._compile(shared=[name for name in feeds if _may_be_a_shape(feeds[name])])
+            self._program = self._make_program(
+                shared=[name for name in feeds if _may_be_a_shape(feeds[name])]
+            )
         return self._program
 
     def _kind_of(self, feeds: Feeds) -> Hashable:
