@@ -1,14 +1,16 @@
-"""How `calib run` grows with the number of images and of nodes, and what sharding adds.
+"""How `calib run` grows with the number of nodes, layers and images, and what sharding adds.
 
-python benchmarks/scale.py IMAGES
+python benchmarks/scale.py IMAGES [--parts nodes layers images shards]
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import onnx
@@ -57,7 +59,7 @@ def sharding(images: Path, folder: Path) -> Iterator[tuple[object, ...]]:
         run_shard(1024, shard, 64)
     parts = (folder / f"{shard}.npz" for shard in range(64))
     costs["Merging 64 shards of 16 images"] = measure(*CALIB, "merge", *parts, "-o", folder / "all.npz")
-    return ((task, f"{cost.seconds:.1f}", f"{cost.megabytes:,.0f}") for task, cost in costs.items())
+    yield from ((task, f"{cost.seconds:.1f}", f"{cost.megabytes:,.0f}") for task, cost in costs.items())
 
 
 def residual_chain(nodes: int) -> onnx.ModelProto:
@@ -75,11 +77,17 @@ def residual_chain(nodes: int) -> onnx.ModelProto:
             make("Conv", [t[2], w[1]], [t[3]]),
         ]
         steps += [make("Add", [t[3], t[0]], [t[4]]), make("Tanh", [t[4]], [t[5]])]
+    return _model_of(steps, weights, nodes, channels=16)
+
+
+def _model_of(
+    nodes: list[onnx.NodeProto], weights: list[onnx.TensorProto], end: int, channels: int
+) -> onnx.ModelProto:
     first, last = (
-        onnx.helper.make_tensor_value_info(f"t{i}", onnx.TensorProto.FLOAT, ["N", 16, 8, 8])
-        for i in (0, nodes)
+        onnx.helper.make_tensor_value_info(f"t{i}", onnx.TensorProto.FLOAT, ["N", channels, 8, 8])
+        for i in (0, end)
     )
-    graph = onnx.helper.make_graph(steps, "chain", [first], [last], weights)
+    graph = onnx.helper.make_graph(nodes, "chain", [first], [last], weights)
     return onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
 
 
@@ -104,22 +112,59 @@ def by_nodes(folder: Path) -> Iterator[tuple[object, ...]]:
         )
 
 
+def convolution_chain(layers: int) -> onnx.ModelProto:
+    """3x3 convolutions of 8 channels, each with a Relu. Every tenth has a Tanh, so that values stay in range."""
+    random, make = np.random.default_rng(0), onnx.helper.make_node
+    nodes, weights = [], []
+    for i in range(layers):
+        weights.append(
+            onnx.numpy_helper.from_array(random.standard_normal((8, 8, 3, 3), np.float32) / 6, f"w{i}")
+        )
+        nodes.append(make("Conv", [f"t{i}", f"w{i}"], [f"c{i}"], pads=[1] * 4))
+        nodes.append(make("Tanh" if i % 10 == 9 else "Relu", [f"c{i}"], [f"t{i + 1}"]))
+    return _model_of(nodes, weights, layers, channels=8)
+
+
+def by_layers(folder: Path) -> Iterator[tuple[object, ...]]:
+    """With the default method and 32 samples, so that histograms and threshold searches count too."""
+    model, samples = folder / "chain.onnx", folder / "samples.npy"
+    np.save(samples, np.random.default_rng(0).standard_normal((32, 8, 8, 8), np.float32))
+    fixed = None
+    for layers in (1, 200, 600, 2000):
+        onnx.save(convolution_chain(layers), model)
+        costs = [
+            measure(*CALIB, "run", model, samples, "--device", "cpu", "-o", folder / "t") for _ in range(3)
+        ]
+        seconds = median(cost.seconds for cost in costs)
+        fixed = fixed or seconds
+        each = f"{(seconds - fixed) / layers * 1000:.1f}" if layers > 1 else ""
+        yield f"{layers:,}", f"{seconds:.1f}", each, f"{max(cost.megabytes for cost in costs):.0f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parts = ("nodes", "layers", "images", "shards")
     parser.add_argument("images", type=Path)
     parser.add_argument("--models", nargs="*", default=["resnet18", "efficientnet_lite0"])
-    arguments = parser.parse_args()
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    given = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed calib is not compiled on every run.
     print(machine())
-    with tempfile.TemporaryDirectory() as folder:
-        print_table(
-            ("Nodes", "ONNX Runtime alone, s", "calib, s", "Beyond the fixed cost, ms a node"),
-            by_nodes(Path(folder)),
-        )
-        rows = by_images(arguments.models, arguments.images, Path(folder))
-        print_table(("Model", "Images", "Seconds", "× 500 images", "Peak MB"), rows)
-        print_table(("ResNet-18", "Seconds", "Peak MB"), sharding(arguments.images, Path(folder)))
+    with tempfile.TemporaryDirectory() as name:
+        folder, growth = Path(name), "Beyond the fixed cost, ms per"
+        tables = {
+            "nodes": (("Nodes", "ONNX Runtime alone, s", "calib, s", f"{growth} node"), by_nodes(folder)),
+            "layers": (("Convolutions", "Seconds", f"{growth} layer", "Peak MB"), by_layers(folder)),
+            "images": (
+                ("Model", "Images", "Seconds", "× 500 images", "Peak MB"),
+                by_images(given.models, given.images, folder),
+            ),
+            "shards": (("ResNet-18", "Seconds", "Peak MB"), sharding(given.images, folder)),
+        }
+        for part in given.parts:
+            print_table(*tables[part])
 
 
 if __name__ == "__main__":

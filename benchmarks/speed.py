@@ -1,26 +1,38 @@
-"""`calib run` beside the bare forward pass and other calibrators: whole processes, on the same JPEG files.
+"""`calib run` beside the bare forward pass and other calibrators: whole processes, on the same 500 samples.
 
-    python benchmarks/speed.py IMAGES [--peers PYTHON]
+    python benchmarks/speed.py IMAGES [--detectors FOLDER] [--sentences SST2_DEV.tsv] [--peers PYTHON]
 
-The models come from datasets/fetch_models.py. PYTHON is the environment that peers.py describes.
+The classifiers read the JPEG files in IMAGES. The other models read an .npz file of preprocessed inputs, so their
+floor is inference alone. FOLDER holds yolov8n_320.onnx, and the other models come from datasets/fetch_models.py and
+datasets/fetch_encoders.py. PYTHON is the environment that peers.py describes; without it, no peer runs.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import peers
-from harness import CALIB, MODELS, ROOT, Cost, machine, measure, print_table
+from harness import CALIB, MODELS, PEERS_SCRIPT, Cost, machine, measure, print_table
 
-NAMES = ("resnet18", "resnet50", "efficientnet_lite0")
-PEERS = ("nncf", "modelopt")
-# On larger models the first needs tens of gigabytes, and the second a quarter of an hour.
-RESNET18_PEERS = ("ort-entropy", "ort-entropy-2048")
+CLASSIFIERS = ("resnet18", "resnet50", "efficientnet_lite0")
+PEERS = {
+    # On larger models, ort-entropy needs tens of gigabytes, and ort-entropy-2048 a quarter of an hour.
+    "resnet18": ("nncf", "modelopt", "ort-entropy", "ort-entropy-2048"),
+    "resnet50": ("nncf", "modelopt"),
+    "efficientnet_lite0": ("nncf", "modelopt"),
+    "yolov8n_320": ("modelopt",),
+    "minilm": ("modelopt",),
+    "dinov2": ("modelopt",),
+}
+TOKENS = 64
 
 
 def calib_run(model: Path, images: Path, *more: object) -> tuple[object, ...]:
@@ -29,42 +41,64 @@ def calib_run(model: Path, images: Path, *more: object) -> tuple[object, ...]:
     return (*CALIB, "run", model, images, "--preset", "imagenet", "--mean", mean, "--std", std, *more)
 
 
-def peer_run(python: object, peer: str, model: Path, images: Path, out: Path) -> tuple[object, ...]:
-    return (python, ROOT / "benchmarks/peers.py", peer, model, images, out)
+def write_inputs(model: Path, given: argparse.Namespace, path: Path) -> None:
+    import calib
+    from calib.model.load import load_model
+
+    if model.stem == "minilm":
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(model.with_suffix(".tokenizer.json")))
+        tokenizer.enable_padding(length=TOKENS)
+        tokenizer.enable_truncation(TOKENS)
+        lines = given.sentences.read_text("utf-8").splitlines()[1:][: given.samples]
+        encoded = tokenizer.encode_batch([line.split("\t")[1] for line in lines])
+        ids, masks = zip(*((each.ids, each.attention_mask) for each in encoded), strict=True)
+        np.savez(path, input_ids=ids, attention_mask=masks)
+        return
+    is_yolo = model.stem == "yolov8n_320"
+    recipe = calib.Preprocess.preset("yolo", size=320) if is_yolo else model.with_suffix(".preprocessor.json")
+    stream = calib.BatchStream(given.images, preprocess=recipe, samples=given.samples)
+    np.savez(path, **{load_model(model).inputs[0].name: np.concatenate(list(stream))})
 
 
-def rows(
-    name: str, images: Path, repeats: int, peers_python: Path | None, out: Path
-) -> Iterator[tuple[object, ...]]:
-    """Floor and calib take turns, and each ratio is of neighbours, because machines drift."""
-    model = MODELS / f"{name}.onnx"
-    ours = calib_run(model, images, "--device", "cpu", "-o", out)
-    measure(*ours, "--samples", 2)  # Fills Numba's cache and the file cache.
-    pairs = [
-        (measure(*peer_run(sys.executable, "bare", model, images, out)), measure(*ours))
-        for _ in range(repeats)
-    ]
+def rows(name: str, given: argparse.Namespace, folder: Path) -> Iterator[tuple[object, ...]]:
+    """The floor and calib take turns, and each ratio is of neighbouring runs, because a machine's speed drifts."""
+    model = ((given.detectors if name == "yolov8n_320" else MODELS) / f"{name}.onnx").absolute()
+    out = folder / "out.onnx"
+    if name in CLASSIFIERS:
+        data = given.images.absolute()
+        ours = calib_run(model, data, "--device", "cpu", "-o", out)
+    else:
+        data = folder / "inputs.npz"
+        # In a process of its own, since a child's peak memory starts from its parent's.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(write_inputs, model, given, data).result()
+        ours = (*CALIB, "run", model, data, "--device", "cpu", "-o", out)
+
+    def peer_cost(python: object, peer: str) -> Cost:
+        return measure(python, PEERS_SCRIPT, peer, model, data, out)
+
+    measure(*ours, "--samples", 2)  # Fills the bytecode cache and the file cache.
+    pairs = [(peer_cost(sys.executable, "bare"), measure(*ours)) for _ in range(given.repeats)]
     bare, calib = (
-        Cost(median(c.seconds for c in each), max(c.megabytes for c in each))
-        for each in zip(*pairs, strict=True)
+        Cost(median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
+        for costs in zip(*pairs, strict=True)
     )
     ratios = sorted(run.seconds / floor.seconds for floor, run in pairs)
-    yield name, "bare", f"{bare.seconds:.1f}", "1", f"{bare.megabytes:,.0f}"
-    spread = f"**{median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    yield name, "calib", f"{calib.seconds:.1f}", spread, f"{calib.megabytes:,.0f}"
-    for peer in (*PEERS, *(RESNET18_PEERS if name == "resnet18" else ())) if peers_python else ():
+    yield _row(name, "bare", bare, "1")
+    yield _row(name, "calib", calib, f"**{median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    for peer in (each for each in PEERS[name] if given.peers and each not in given.skip):
         try:
-            cost = measure(*peer_run(peers_python, peer, model, images, out))
+            cost = peer_cost(given.peers, peer)
         except subprocess.CalledProcessError as error:
             yield name, peer, f"did not run: {(error.output.strip() or str(error)).splitlines()[-1]}", "", ""
         else:
-            yield (
-                name,
-                peer,
-                f"{cost.seconds:.1f}",
-                f"{cost.seconds / bare.seconds:.1f}",
-                f"{cost.megabytes:,.0f}",
-            )
+            yield _row(name, peer, cost, f"{cost.seconds / bare.seconds:.1f}")
+
+
+def _row(name: str, tool: str, cost: Cost, ratio: str) -> tuple[object, ...]:
+    return name, tool, f"{cost.seconds:.1f}", ratio, f"{cost.megabytes:,.0f}"
 
 
 def main() -> None:
@@ -72,17 +106,29 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("images", type=Path)
-    parser.add_argument("--models", nargs="+", default=NAMES)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--detectors", type=Path, metavar="FOLDER")
+    parser.add_argument("--sentences", type=Path, metavar="SST2_DEV.tsv")
+    parser.add_argument("--models", nargs="+", choices=PEERS, help="By default, all whose files are given.")
+    parser.add_argument("--samples", type=int, default=500, help="For the models that read an .npz file.")
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peers", type=Path, metavar="PYTHON")
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "--skip", nargs="+", choices=PEERS["resnet18"], default=[], help="Peers to leave out."
+    )
+    given = parser.parse_args()
+    absent = {
+        name for name, path in (("yolov8n_320", given.detectors), ("minilm", given.sentences)) if not path
+    }
+    names = given.models or [name for name in PEERS if name not in absent]
+    if absent.intersection(names):
+        parser.error("yolov8n_320 needs --detectors, and minilm needs --sentences.")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed calib is not compiled on every run.
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
-        settings = (arguments.images.absolute(), arguments.repeats, arguments.peers, Path(folder, "out.onnx"))
-        every = (row for name in arguments.models for row in rows(name, *settings))
+        every = (row for name in names for row in rows(name, given, Path(folder)))
         print_table(("Model", "Tool", "Seconds", "× bare", "Peak MB"), every)
     print("\n- calib: entropy for every float tensor, and a table.")
-    for peer in ("bare", *PEERS, *RESNET18_PEERS):
+    for peer in ("bare", *PEERS["resnet18"]):
         print(f"- {peer}: {getattr(peers, peer.replace('-', '_')).__doc__}")
 
 
