@@ -133,14 +133,14 @@ def evaluate(
     other = None if float_model is None else load_model(float_model, plugins)
     if other and _inputs_and_outputs(other) != _inputs_and_outputs(loaded):
         raise CalibError(
-            f"{other.name}: its inputs or outputs differ from those of {loaded.name}. "
+            f"The inputs or outputs of {other.name} differ from those of {loaded.name}. "
             "Give the model that `run --float-model` made from a Q/DQ model of that one."
         )
     outcomes = side_by_side(loaded, named, stream, rules, chosen, simulate=simulate, first_is_for=other)
     for each in outcomes:
         if floats := list(each.float_layers):
             notify(
-                f"{each.figures['name']}: {counted(len(floats), 'layer')} ran in float: {some(floats, 3)}."
+                f"In {each.figures['name']}, {counted(len(floats), 'layer')} ran in float: {some(floats, 3)}."
             )
     if (task, outcomes[0].figures["task"], metric) == ("auto", "none", None):
         notify(

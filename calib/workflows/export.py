@@ -37,11 +37,14 @@ def export(
         table: Its calibration table, or the path of one in any format.
         path: Where to write the model, if anywhere.
         exclude: Layers to keep in float, by name, wildcard or operator.
-        fp16: Whether to make float16 whatever is not quantized and can bear it.
+        fp16: Whether to make float16 whatever is not quantized and fits in it.
         precision: `int8` or `fp8`.
 
+    Returns:
+        A `QdqModel`, whose `to_frame()` lists the layers that are quantized and those that stay in float.
+
     Example:
-        >>> calib.export("model.onnx", "model.cache", "model.int8.onnx", fp16=True)
+        calib.export("model.onnx", "model.cache", "model.int8.onnx", fp16=True)
     """
     original, table, format = load_model(model), as_table(table), number_format(precision)
     reference = Reference.on_generated_inputs(original, table)

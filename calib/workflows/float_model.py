@@ -54,7 +54,7 @@ def strip_qdq(quantized: Model) -> Stripped:
     floats = [each for each in plan.layers if each.name in plan.float_layers and not each.obstacle]
     if floats:
         notify(
-            f"The inputs of {some([each.name for each in floats], 3)} get no line, so that these stay in float."
+            f"The inputs of {some([each.name for each in floats], 3)} get no scale, so that these layers stay in float."
         )
     inputs = (
         value for layer in floats for edge in layer.inputs for value in reshaped_from(value_at(model, edge))

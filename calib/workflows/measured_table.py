@@ -55,7 +55,7 @@ class Measured:
 
 
 class Sampling(BatchStream):
-    """A stream that keeps a fair few of the samples that pass through it, since a pipe cannot be read again."""
+    """A stream that keeps a random few of the samples that pass through it, since a pipe cannot be read again."""
 
     def __init__(self, stream: BatchStream) -> None:
         vars(self).update(vars(stream))
@@ -77,8 +77,9 @@ def measure_on(
     model: Model, stream: Sampling, statistics: Statistics, lines: Sequence[str], device: Device
 ) -> Measured:
     """For `run`, once `stream` has been counted. The table is to have `lines`."""
+    kept = shuffled(stream.kept)  # Taken first, since looking for labels starts another pass.
     fitted, rules = labelled(model, stream, None, Rules())
-    data = Dataset(device, model, fitted, shuffled(stream.kept), device.memory.samples)
+    data = Dataset(device, model, fitted, kept, device.memory.samples)
     prepared, validation = (
         prepare(Reference(model, [data[0].feeds])),
         Validation(device, model, data, replace(rules, box_labels=None)),
@@ -90,7 +91,7 @@ def measure_on(
 
 
 def moved_ranges(model: Model, cache: Plan, context: Context) -> dict[str, float]:
-    """New scales for the few tensors of `cache` whose ranges are the most doubtful."""
+    """New scales for the few tensors of `cache` whose ranges are the least certain."""
     searched = range_search(Candidate(model, cache), context, _RANGES_PROBED, SAMPLES).plan
     return {
         name_of(value_at(model, edge)): float(spec.scales)

@@ -37,7 +37,7 @@ def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = F
     original = reference.model
     if original.has_qdq:
         raise CalibError(
-            f"{original.name}: already has Q/DQ nodes, which carry their own scales and do not combine with a table. "
+            f"{original.name} already has Q/DQ nodes, which carry their own scales and do not combine with a table. "
             "Give the float model, or use this one as it is."
         )
     fp16 = fp16 or any(value.dtype == ir.DataType.FLOAT16 for value in original.values.values())
@@ -46,7 +46,7 @@ def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = F
         fold((edited := model.copy_ir()).graph)
         if len(edited.graph) < len(model.ir.graph):
             if mismatch := reference.mismatch(folded := model.with_graph(edited)):
-                notify(f"{original.name}: {what} is not folded into the layers, because then {mismatch}.")
+                notify(f"In {original.name}, {what} is not folded into the layers, because then {mismatch}.")
             else:
                 model = folded
     infer_shapes(model.ir)
@@ -64,8 +64,8 @@ def at_opset(reference: Reference, opset: int) -> Model:
     model = original.with_graph(raised(original.copy_ir(), opset, original.name))
     if model.ir.opset_imports != original.ir.opset_imports and (mismatch := reference.mismatch(model)):
         raise CalibError(
-            f"{original.name}: its opset cannot be raised to {opset}, which Q/DQ nodes need, because then {mismatch}. "
-            f"Export the model again at opset {opset} or later."
+            f"The opset of {original.name} cannot be raised to {opset}, which Q/DQ nodes need, because then "
+            f"{mismatch}. Export the model again at opset {opset} or later."
         )
     return model
 
@@ -74,7 +74,7 @@ def require_fit(model: Model, table: Table) -> None:
     """Refuse a table that was made for another model."""
     if table.keys().isdisjoint(model.activations):
         raise CalibError(
-            f"{origin_of(table).source or 'The table'}: names no tensor of {model.name}, so it was made for another "
+            f"{origin_of(table).source or 'The table'} names no tensor of {model.name}, so it was made for another "
             "model or another export of it. Make a new one with `calib run`."
         )
 
@@ -91,10 +91,10 @@ def _attention_shapes(model: Model, reference: Reference) -> dict[str, tuple[int
 def _require_layers(model: Model, layers: list[Layer]) -> None:
     if not layers:
         raise CalibError(
-            f"{model.name}: has no Conv, ConvTranspose, Gemm or MatMul to quantize. Check that it is the right model."
+            f"{model.name} has no Conv, ConvTranspose, Gemm or MatMul to quantize. Check that it is the right model."
         )
     if not any(layer.inputs for layer in layers):
         raise CalibError(
-            f"{model.name}: has no layer that can be quantized. For '{layers[0].name}', {layers[0].obstacle}. "
+            f"{model.name} has no layer that can be quantized. For '{layers[0].name}', {layers[0].obstacle}. "
             "Export the model again with plain Conv, Gemm or MatMul nodes in its main graph."
         )

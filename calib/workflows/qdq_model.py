@@ -51,14 +51,15 @@ class QdqModel:
         return dict(self._plan.float_layers)
 
     def write(self, path: PathLike) -> None:
-        """Replace `path`, whole or not at all. Weights of over 2 GB go to `path` + ".data"."""
+        """Replace `path` atomically. Weights of over 2 GB go to `path` + ".data"."""
         save(self._model.ir, path, keep=self._sources)
 
     def to_proto(self) -> onnx.ModelProto:
+        """Returns a copy of the model, as `onnx` holds one."""
         return to_proto(self._model.ir)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a layer, with the columns layer, precision and reason."""
+        """Returns one row per layer, with the columns layer, precision and reason."""
         import pandas as pd
 
         rows = [(name, "float", reason) for name, reason in self.float_layers.items()]
@@ -126,7 +127,7 @@ def _with_guards_moved(model: Model, plan: Plan, reference: Reference) -> tuple[
     infer_shapes(edited)
     if mismatch := Reference(model, reference.examples).mismatch(moved := model.with_graph(edited)):
         raise CalibError(
-            f"{model.name}: attention cannot be quantized, because without its NaN guard {mismatch}. "
+            f"The attention of {model.name} cannot be quantized, because without its NaN guard {mismatch}. "
             "Keep its MatMul nodes in float with --exclude."
         )
     return moved, plan
@@ -143,6 +144,6 @@ def _check_weights(plan: Plan) -> None:
         name: count for name, each in scales.items() if (count := int((each <= SCALE_FLOOR).sum()))
     }:
         notify(
-            f"Raised the weight scale of {counted(sum(floored.values()), 'filter')} to the floor of {SCALE_FLOOR:.2g}, "
-            f"for being all zero or nearly so, in {some(list(floored), 3)}."
+            f"The weight scale of {counted(sum(floored.values()), 'filter')} with all weights at or near zero "
+            f"was raised to {SCALE_FLOOR:.2g}, in {some(list(floored), 3)}."
         )

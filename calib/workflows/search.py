@@ -33,7 +33,7 @@ ON_WEIGHTS: Mapping[str, Algorithm] = {
 }
 FLOAT_LAYERS = "float layers"
 # These propose only what they have already seen win on the held-out samples.
-_SELF_JUDGED = {"equalization"}
+_SELF_VALIDATED = {"equalization"}
 # It is seldom far from the best method, so another has to prove itself against it.
 _SAFE_METHOD = "mse"
 _ENOUGH_HELD_OUT = 16
@@ -114,10 +114,10 @@ class Search:
         for name, algorithm in algorithms.items():
             begin_stage(name)
             self._context.validation.tidy()
-            current = self._judged(name, algorithm(current.candidate, self._context), current)
+            current = self._validated(name, algorithm(current.candidate, self._context), current)
         return current
 
-    def _judged(self, name: str, proposal: Candidate, current: Step) -> Step:
+    def _validated(self, name: str, proposal: Candidate, current: Step) -> Step:
         """The step to go on from: that of `proposal` if it is sound and helps, or else `current`."""
         if proposal is current.candidate:
             return current
@@ -132,7 +132,7 @@ class Search:
         new, old = step.candidate, current.candidate
         # Quantizing less can only look worse by chance.
         quantizes_less = new.model is old.model and len(new.plan.specs) < len(old.plan.specs)
-        if step.name in _SELF_JUDGED or quantizes_less or step.score.beats(current.score):
+        if step.name in _SELF_VALIDATED or quantizes_less or step.score.beats(current.score):
             return True
         if not is_rewritten:
             return False

@@ -150,7 +150,9 @@ def _runnable_outputs(model: Model) -> list[str]:
     """Where none is runnable, all: the runner then says which reference is missing."""
     outputs = [name for name in model.outputs if name not in model.blocked]
     if outputs and (blocked := [name for name in model.outputs if name in model.blocked]):
-        warn(f"{model.name}: left out {some(blocked)}, behind a plugin node. Give a reference with --plugin.")
+        warn(
+            f"A plugin node keeps {some(blocked)} of {model.name} from being compared. Give a reference with --plugin."
+        )
     return outputs or list(model.outputs)
 
 

@@ -72,7 +72,7 @@ def _check_same_model(model: Model, other: Model, name: str) -> None:
     same_inputs = {spec.name for spec in model.inputs} == {spec.name for spec in other.inputs}
     if not (same_inputs and all(_has_output(other, model.values[name]) for name in model.outputs)):
         raise CalibError(
-            f"{name}: its inputs or outputs differ from those of {model.name}. Give a Q/DQ model of that same model."
+            f"The inputs or outputs of {name} differ from those of {model.name}. Give a Q/DQ model made from it."
         )
     if model.has_qdq:
         warn(f"{model.name} has Q/DQ nodes, so it cannot be the float reference. Give the float model first.")

@@ -79,11 +79,11 @@ def tune(
     threads: int | None = None,
     memory: int | None = None,
 ) -> Tuning:
-    """Search for the most accurate Q/DQ model and table. Held-out samples judge each step.
+    """Search for the most accurate Q/DQ model and table. Each step is validated on held-out samples.
 
     Args:
         model: The float ONNX model, or a `torch.nn.Module`.
-        data: The samples, best some hundreds. A fifth of a small set is held out and a tenth of a large one, or
+        data: The samples, ideally a few hundred. A fifth of a small set is held out and a tenth of a large one, or
             half with `max_drop`.
         max_float: How many layers may stay in float. The default is none, or as many as `max_drop` needs.
         max_drop: The accuracy that may be lost, as a fraction. With no labels it is the share of answers that change.
@@ -166,11 +166,13 @@ def _split(device: Device, model: Model, stream: BatchStream, *, for_drop: bool)
     samples = shuffled(list(stream.samples()))
     if len(samples) < _FEWEST_SAMPLES:
         raise CalibError(
-            f"{stream.source.name}: has {counted(len(samples), 'sample')}, too few to fit on some and judge on others. "
-            "Give some hundreds."
+            f"{stream.source.name} has {counted(len(samples), 'sample')}, which is too few to fit on some and validate "
+            "on others. Give a few hundred."
         )
     if len(samples) < FEW_SAMPLES:
-        warn(f"{len(samples)} samples are few to fit and to judge on. Tune on some hundreds.")
+        warn(
+            f"Only {len(samples)} samples are given to fit and validate on. A few hundred give a better model."
+        )
     fifth = -(-len(samples) // 5)
     count = min(len(samples) // 2, 2000) if for_drop else min(fifth, max(_ENOUGH_HELD_OUT, fifth // 2), 256)
     # The held-out samples are read most often, so they have the first claim on the memory.
@@ -182,16 +184,16 @@ def _check_start(model: Model, plain: Step, max_drop: float | None, *, has_label
     if not plain.candidate.plan.quantized_layers:
         name, reason = next(iter(plain.candidate.plan.float_layers.items()))
         raise CalibError(
-            f"{model.name}: no layer is left to quantize. For '{name}', {reason}. Narrow --exclude, or pass --plugin."
+            f"No layer of {model.name} is left to quantize. For '{name}', {reason}. Narrow --exclude, or pass --plugin."
         )
     if max_drop is not None and plain.score.figures["drop"] is None:
         raise CalibError(
-            f"{model.name}: --max-drop has nothing to measure, with neither classes nor detections in the outputs. "
+            f"--max-drop has nothing to measure, because the outputs of {model.name} hold no classes or detections. "
             "Check the preprocessing, pass --task or --metric, or use --max-float."
         )
     if max_drop is not None and has_labels and "drop" not in plain.score.card.figures():
         raise CalibError(
-            f"{model.name}: its outputs cannot be scored against these labels. Check them, and --task."
+            f"The outputs of {model.name} cannot be scored against these labels. Check the labels and --task."
         )
 
 

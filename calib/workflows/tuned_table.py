@@ -74,7 +74,7 @@ def tuned_table(
         )
         if shorter_score.sqnr_db > score.sqnr_db + _NOTICEABLE_DB or any(check_head(table, model)):
             notify(
-                "What follows the last layers gets no lines in the table, since a cache would round it too coarsely."
+                "The tensors after the last layers are left out of the table, because INT8 is too coarse for them."
             )
             return shorter, shorter_score
     return table, score

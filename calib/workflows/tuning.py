@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """`table` is for TensorRT 10 and DLA, with the float model. `model` also has fitted weights."""
+    """`table` is for TensorRT 10 and DLA, with the float model. `model` is the Q/DQ model, with fitted weights."""
 
     table: Table
     model: QdqModel
@@ -25,15 +25,15 @@ class Tuning:
 
     @property
     def sqnr_db(self) -> float:
-        """Of `model`, on the held-out samples."""
+        """The SQNR of `model`, on the held-out samples."""
         return float(self._figures["sqnr_db"])
 
     def to_dict(self) -> dict[str, Any]:
-        """What `calib tune --format json` prints, less the paths."""
+        """Returns what `calib tune --format json` prints, less the paths."""
         return copy.deepcopy(dict(self._figures))
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a step, with its SQNR, whether it was kept, and whether it needs the Q/DQ model."""
+        """Returns one row per step, with its SQNR, whether it was kept, and whether it needs the Q/DQ model."""
         import pandas as pd
 
         return pd.DataFrame(self._figures["steps"]).set_index("step")

@@ -178,7 +178,7 @@ def test_an_all_zero_filter_gets_a_positive_scale_and_a_note(tmp_path, caplog):
 def test_a_joined_head_stays_in_float_and_says_why(tmp_path, caplog):
     path, x = joined_detector(tmp_path / "m.onnx"), gaussian(8, 3, 8, 8)
     exported = calib.export(path, calib.collect(path, x).table("minmax", quantize_head=True))
-    assert "The head stays in float: 'joined' joins" in caplog.text
+    assert "The head stays in float: 'joined' concatenates" in caplog.text
     assert sqnr(run(path, x=x[:1])["y"][:, 4:], run(exported, x=x[:1])["y"][:, 4:]) > 20
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import calib
 from calib.methods.method import METHODS
 from tests.graphs import weights
+from tests.metrics.painted import detector, paint
 from tests.support import gaussian, save_model
 
 DEMO = calib.demo()
@@ -43,6 +44,14 @@ def test_auto_clips_large_values_that_nothing_reads(cli, tmp_path):
         .sqnr_db
     )
     assert auto > max(plain) + 10
+
+
+def test_auto_measures_on_all_the_kept_samples_of_a_labelled_dataset(cli, tmp_path):
+    paint(tmp_path / "set", 12)
+    (data := tmp_path / "data.yaml").write_text("train: set/images\nnames: [red, green, blue]\n")
+    flags = "--preset", "unit", "--method", "auto", "-o", tmp_path / "auto", "--format", "json"
+    outcome = cli("run", detector(tmp_path / "m.onnx"), data, *flags)
+    assert json.loads(outcome.out)["measured"]["samples"] == 12
 
 
 def test_statistics_alone_cannot_measure(cli, net, images, tmp_path):
