@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
@@ -101,12 +102,16 @@ def pace_once_started(path: Path, listing: Path) -> float:
 def from_files(folder: Path, path: Path, floor: float) -> None:
     write_images(folder)
     options = ["--preset", "imagenet", "--device", "cuda", "-o", folder / "table"]
-    few, many = (measure(*CALIB, "run", path, folder / f"{n}.txt", *options).seconds for n in (FEW, MANY))
+    *short, many = (
+        measure(*CALIB, "run", path, folder / f"{count}.txt", *options).seconds
+        for count in (*[FEW] * 5, MANY)
+    )
+    few = median(short)
     rows = [
         ("floor, images a second", f"{1000 * BATCH / floor:,.0f}"),
         ("once started, images a second", f"{pace_once_started(path, folder / f'{MANY}.txt'):,.0f}"),
         ("the same, counting the listing of the files", f"{(MANY - FEW) / (many - few):,.0f}"),
-        (f"start-up: all of `calib run` on {FEW} images, s", f"{few:.1f}"),
+        (f"start-up: all of `calib run` on {FEW} images, median of five, s", f"{few:.1f}"),
         (f"all of `calib run` on {MANY:,} images, s", f"{many:.1f}"),
     ]
     print_table(["From 500x375 PPM files", ""], rows)
