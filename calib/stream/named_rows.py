@@ -109,6 +109,9 @@ class NamedRows:
         rows: list[tuple[int, list[str]]] = []
         with suppress(CalibError):  # The head may end inside quotes. A real error is raised when it is read.
             rows.extend(row for row in csv_rows(head, delimiter, self._path) if not titles.is_remark(row[1]))
+        # A delimiter that ends every line, like any trailing space, adds no column.
+        if delimiter == " " or not any(cells[-1] for _, cells in rows if len(cells) > 1):
+            rows = [(number, cells if cells[-1] else cells[:-1]) for number, cells in rows]
         widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
         width = max(widths, key=widths.__getitem__, default=0)
         full = [(number, cells) for number, cells in rows if len(cells) == width]
@@ -130,6 +133,8 @@ class NamedRows:
             return
         is_label_first = width == 2 and name == 1 and all(map(is_number, columns.cells(0)))
         has_header = titles.are_titles(header) and header[0].isidentifier()
+        if titles.are_titles(header, all) and min(widths) < width:  # "file name label" heads two columns.
+            has_header = False
         if delimiter == " " and not (is_label_first or has_header):  # Names may hold spaces.
             return
         self._delimiter, self._width, self._header_line, self._name = delimiter, width, header_line, name

@@ -145,6 +145,20 @@ def test_every_line_that_names_a_file_is_a_sample(tmp_path, rows, separator, hea
     assert [(Path(sample.name).stem, sample.label) for sample in samples] == expected
 
 
+@pytest.mark.parametrize("as_list", [True, False])
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [
+        ("file name label\ncat.pgm tabby cat\ndog.pgm dog\n", "tabby cat"),
+        ("file label \ncat.pgm tabby cat \ndog.pgm dog \n", "tabby cat"),
+        ("file,label,\ncat.pgm,tabby, tabby cat,\ndog.pgm,dog,\n", "tabby, tabby cat"),
+        ("file label split\ncat.pgm tabby val\ndog.pgm dog\n", "tabby"),
+    ],
+)
+def test_a_label_is_whole_under_any_header(folder, text, label, as_list):
+    assert read(folder, text, as_list) == [label, "dog"]
+
+
 def test_a_line_that_is_skipped_on_a_guess_is_reported(folder, caplog):
     assert read(folder, "Datei,Klasse\ncat.pgm,3\ndog.pgm,4\nTotal,7\n") == [3, 4]
     assert [message.partition("l.csv, ")[2] for message in caplog.messages] == [
