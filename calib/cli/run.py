@@ -126,6 +126,8 @@ def command(
         table, method = Table(measured.scales, table.header), Method(measured.method)
     given = Invocation(context)
     inputs = given.inputs(deployment.float_model or model, data, statistics.samples)
+    if inputs and stream.count and stream.count == stream.source.count:
+        inputs = replace(inputs, limits=())  # They left nothing out, so there is no more data to suggest.
     commands = given.commands(output, stats, inputs)
     if stripped:
         # The Q/DQ scales replace most of the ranges, so what auto measured does not describe the result.
