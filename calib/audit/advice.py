@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from calib._util.text import some
+from calib._util.text import counted, some
 from calib.audit.commands import MOST_NAMES, Commands, Remedy, ending_in, repeated
 from calib.audit.formatting import decibels, decimal, percent
 from calib.audit.range_effects import (
@@ -20,6 +20,8 @@ from calib.audit.range_effects import (
     outlier_tensors,
     range_effects,
 )
+from calib.metrics.gates import Figures
+from calib.metrics.verdict import POOR, RUINED, first_impression
 from calib.stats.concerns import Concern, concerns, is_transformer
 from calib.stats.head import find_head
 from calib.stats.statistics import Statistics
@@ -50,8 +52,10 @@ class Advice:
         return f"{prefix}{self.message} {ending_in(self.remedy, self.command)}"
 
 
-def advise(stats: Statistics, table: Table, commands: Commands, *, measured: bool = False) -> list[Advice]:
-    """The warnings, worst first. Ranges that were `measured` on the outputs are not judged by their histograms."""
+def advise(
+    stats: Statistics, table: Table, commands: Commands, *, measured: Figures | None = None
+) -> list[Advice]:
+    """The warnings, worst first. If the outputs were `measured`, those figures judge the ranges, not the histograms."""
     by_rule: dict[str, list[Concern]] = {}
     for concern in concerns(stats, table):
         by_rule.setdefault(concern.rule, []).append(concern)
@@ -63,8 +67,11 @@ def advise(stats: Statistics, table: Table, commands: Commands, *, measured: boo
         ignored = fused_tensors(stats) | {concern.tensor for group in by_rule.values() for concern in group}
         effects = [each for each in range_effects(table, stats) if each.name not in ignored]
         outliers = outlier_tensors(stats, [each.name for each in effects])
-        found = [] if measured else list(_bad_ranges(stats, effects, commands, has_outliers=bool(outliers)))
-        found += [_no_range_fits(outliers, commands, measured)] if outliers else []
+        if measured:
+            found = list(_measured_loss(measured, outliers, commands))
+        else:
+            found = list(_bad_ranges(stats, effects, commands, has_outliers=bool(outliers)))
+            found += [_unmeasured_outliers(outliers, commands)] if outliers else []
     found += (_from_concerns(group, stats, table, commands) for group in by_rule.values())
     return sorted(found, key=lambda advice: get_args(Grade).index(advice.grade))
 
@@ -137,17 +144,44 @@ def _recalibration(commands: Commands, best: Sequence[RangeEffect] | None) -> Re
     return "Calibrate again with --method auto or --method mse.", None
 
 
-def _no_range_fits(outliers: Mapping[str, float], commands: Commands, measured: bool) -> Advice:
-    message = (
+def _measured_loss(figures: Figures, outliers: Mapping[str, float], commands: Commands) -> Iterator[Advice]:
+    """The ranges are the best that were found, so another table is no remedy."""
+    grade, evidence = first_impression(figures)
+    evidence = f"{evidence.removesuffix('.')} (simulated on {counted(figures['samples'], 'sample')})."
+    cause, tensors = _no_range_fits(outliers)
+    if grade in (POOR, RUINED):
+        harm = (
+            "ruins the model, so do not ship it" if grade == RUINED else "loses much of the model's accuracy"
+        )
+        message = f"This table {harm}. {evidence} {cause or 'No other method did better.'}"
+        remedy = "Use calib tune, whose Q/DQ model rescales channels and refits weights as no table can."
+        severity: Grade = "severe" if grade == RUINED else "moderate"
+        yield Advice("measured-loss", severity, message, remedy, commands.tune(), tensors)
+    elif outliers:
+        message = f"{cause} The table shows no large loss so far. {evidence}"
+        remedy = (
+            "Check it on other data with calib eval before you ship it. If it loses too much, use calib tune."
+        )
+        yield Advice("small-values", "risky", message, remedy, commands.tune(), tensors)
+
+
+def _unmeasured_outliers(outliers: Mapping[str, float], commands: Commands) -> Advice:
+    cause, tensors = _no_range_fits(outliers)
+    message = f"{cause} Histograms cannot tell what that costs, and it can ruin the model."
+    remedy, command = _recalibration(commands, None)
+    remedy = f"Do not ship this table without checking its accuracy with calib eval. {remedy}"
+    return Advice("small-values", "risky", message, remedy, command, tensors)
+
+
+def _no_range_fits(outliers: Mapping[str, float]) -> tuple[str, dict[str, str]]:
+    """A sentence about all of the tensors, which is empty if there are none, and one about each."""
+    if not outliers:
+        return "", {}
+    cause = (
         f"No INT8 range fits {some(list(outliers), 3)}: a range that covers the outliers rounds most other values "
-        "to zero. Histograms cannot tell what that costs, and it can ruin the model."
+        "to zero."
     )
-    tensors = {
+    return cause, {
         name: f"'{name}' has outliers: a range that covers them rounds {percent(share)} of its non-zero values to zero."
         for name, share in outliers.items()
     }
-    remedy, command = _recalibration(commands, None)
-    if measured:
-        remedy, command = "Tuning can rescale the channels, which no table can do.", commands.tune()
-    remedy = f"Do not ship this table without checking its accuracy with calib eval. {remedy}"
-    return Advice("small-values", "risky", message, remedy, command, tensors)

@@ -20,7 +20,8 @@ _ANSWERS_CHANGED = (0.04, 0.10)
 _MAP_AGAINST_FLOAT = (0.10, 0.20)
 _COSINE_DISTANCE = (0.01, 0.05)
 _NOISE_DB = (-25.0, -15.0)
-_RUINED_AGREEMENT = 0.5
+_RUINED_AGREEMENT, _RUINED_DB = 0.5, 6.0
+RUINED = "ruined"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,19 @@ def verdict_on(figures: Figures, *, misses_a_gate: bool = False) -> Verdict:
     if misses_a_gate and grade == GOOD:
         return Verdict(FAIR, f"{name} {_HEADLINES[GOOD]}, but misses a gate.", evidence, loss)
     return Verdict(grade, f"{name} {_HEADLINES[grade]}.", evidence, loss)
+
+
+def first_impression(figures: Figures) -> tuple[str, str]:
+    """A grade, which may be RUINED, and its evidence. It needs no labels, and allows for there being few samples."""
+    grade, _, evidence = _against_float(figures)
+    agreement = figures["agreement"]
+    if grade != POOR:
+        return grade, evidence
+    if agreement is None:
+        return RUINED if figures["sqnr_db"] < _RUINED_DB else POOR, evidence
+    if figures["task"] != "embed" and 1 - figures["agreement_interval"][1] <= _ANSWERS_CHANGED[1]:
+        return FAIR, evidence
+    return RUINED if agreement < _RUINED_AGREEMENT else POOR, evidence
 
 
 def best_of(results: Sequence[Figures], verdicts: Sequence[Verdict]) -> int:

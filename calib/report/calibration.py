@@ -31,8 +31,9 @@ class Calibration:
 
     @cached_property
     def advice(self) -> list[Advice]:
-        is_measured = bool(self.measured and self.measured.scores)
-        return advise(self.statistics, self.table, self.commands, measured=is_measured)
+        score = self.measured.scores.get("auto") if self.measured else None
+        figures = {**score.card.figures(), "sqnr_db": score.sqnr_db} if score else None
+        return advise(self.statistics, self.table, self.commands, measured=figures)
 
     @cached_property
     def halves(self) -> Settling | None:

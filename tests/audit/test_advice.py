@@ -5,6 +5,7 @@ import calib
 from calib import Table
 from calib.audit.advice import advise
 from calib.audit.commands import Commands
+from calib.metrics.intervals import share
 from calib.stats.concerns import is_transformer
 from calib.stats.records import Tensor
 from tests.audit.made_statistics import statistics_of
@@ -13,7 +14,11 @@ from tests.support import gaussian
 VALUES = gaussian(50_000)
 
 
-def graded(stats, measured=False, **ranges):
+def classified(agreed, samples=32):
+    return {"task": "classify", "samples": samples, "sqnr_db": 10, **share("agreement", agreed, samples)}
+
+
+def graded(stats, measured=None, **ranges):
     found = advise(stats, Table({}).with_ranges(ranges), Commands(), measured=measured)
     return [(each.rule, each.grade, list(each.tensors)) for each in found]
 
@@ -51,7 +56,7 @@ def test_a_scale_that_fusion_leaves_unused_is_no_harm():
 
 
 def test_histograms_do_not_overrule_measured_ranges():
-    assert graded(statistics_of({"x": VALUES}), measured=True, x=0.5) == []
+    assert graded(statistics_of({"x": VALUES}), measured=classified(32), x=0.5) == []
 
 
 def with_outliers():
@@ -60,12 +65,39 @@ def with_outliers():
     return statistics_of(values, y=Tensor("y", "Conv", ("x",)))
 
 
-@pytest.mark.parametrize("measured", [False, True])
-def test_a_tensor_that_no_range_fits_is_a_warning_against_shipping_unmeasured(measured):
+def test_a_tensor_that_no_range_fits_is_a_warning_against_shipping_unmeasured():
     table = Table({}).with_ranges({"x": 4, "y": 4})
-    (advice,) = advise(with_outliers(), table, Commands(), measured=measured)
+    (advice,) = advise(with_outliers(), table, Commands())
     assert (advice.rule, advice.grade, list(advice.tensors)) == ("small-values", "risky", ["x"])
     assert advice.remedy.startswith("Do not ship this table without checking")
+
+
+@pytest.mark.parametrize(
+    ("figures", "rule", "grade", "words"),
+    [
+        (classified(1), "measured-loss", "severe", "ruins the model, so do not ship it. It changes 96.9%"),
+        (classified(22), "measured-loss", "moderate", "loses much of the model's accuracy"),
+        (classified(27), "small-values", "risky", "no large loss so far. It changes 15.6%"),
+        (classified(32), "small-values", "risky", "(simulated on 32 samples)."),
+        (
+            {"task": "none", "samples": 9, "sqnr_db": 2, "agreement": None},
+            "measured-loss",
+            "severe",
+            "2.0 dB",
+        ),
+    ],
+)
+def test_a_measured_loss_is_stated_in_place_of_the_doubt(figures, rule, grade, words):
+    (advice,) = advise(with_outliers(), Table({}).with_ranges({"x": 4, "y": 4}), Commands(), measured=figures)
+    assert (advice.rule, advice.grade, list(advice.tensors)) == (rule, grade, ["x"])
+    assert words in advice.message
+    assert "cannot tell" not in str(advice)
+
+
+def test_a_measured_loss_is_a_warning_even_if_the_histograms_look_sound():
+    assert graded(statistics_of({"x": VALUES}), measured=classified(1), x=4) == [
+        ("measured-loss", "severe", [])
+    ]
 
 
 @pytest.mark.parametrize(("range_", "grade"), [(0.1, "moderate"), (0.001, "severe")])

@@ -109,10 +109,11 @@ def test_few_samples_lead_to_all_of_them(cli, paste):
     assert re.search(r"on 500 samples.*percentile 99.999", paste(command)[0].out, re.DOTALL)
 
 
-def test_few_samples_that_are_all_of_the_data_lead_to_eval(cli, paste):
+@pytest.mark.parametrize("limit", [(), ("--samples", 500), ("--batch-size", 5, "--max-batches", 2)])
+def test_few_samples_that_are_all_of_the_data_lead_to_eval(cli, paste, limit):
     np.save("few.npy", gaussian(9, 3, 8, 8))
-    _, command = suggested(cli("run", residual_net("m.onnx"), "few.npy", "--method", "minmax"))
-    assert command == "calib eval m.onnx m.cache few.npy"
+    _, command = suggested(cli("run", residual_net("m.onnx"), "few.npy", "--method", "minmax", *limit))
+    assert command.removesuffix(" --batch-size 5") == "calib eval m.onnx m.cache few.npy"
     assert "Evaluated on 9 samples" in paste(command)[0].out
 
 
@@ -121,7 +122,9 @@ def test_outliers_lead_to_auto_and_then_to_a_model_that_keeps_the_small_channels
     np.save("x.npy", np.tanh(gaussian(100, 8)) * sizes)
     save_model("m.onnx", "m (float[N,8] x) => (y) { y = MatMul (x, w) }", w=gaussian(8, 16) / sizes[:, None])
     (auto,) = suggested(cli("run", "m.onnx", "x.npy", "--method", "mse", "--threads", 1))
-    (tune,) = suggested(paste(auto)[0])
+    measured, _ = paste(auto)
+    assert "Severe: This table ruins the model" in measured.err
+    (tune,) = suggested(measured)
     paste(tune)
     table, tuned = calib.evaluate("m.onnx", ["m.cache", "m.auto.tuned.onnx"], "x.npy").to_frame().sqnr_db
     assert tuned > table + 20
