@@ -40,7 +40,7 @@ class Checkpoint:
         self._last_saved = time.monotonic()
         if self.stop_requested:
             notify(
-                f"Stopped after {counted(statistics.samples, 'sample')}, kept in {self._path}. Go on with --resume."
+                f"Stopped after {counted(statistics.samples, 'sample')}, kept in {self._path}. Continue with --resume."
             )
 
     def load(self) -> Statistics | None:
@@ -64,7 +64,7 @@ class Checkpoint:
 
         if changed := [name for name, fact in facts(saved).items() if facts(now)[name] != fact]:
             raise CalibError(
-                f"{self._path}: is the checkpoint of another run: not the same {' or '.join(changed)}. "
+                f"{self._path} is the checkpoint of another run, which differs in its {' and '.join(changed)}. "
                 "Repeat the first command exactly, or leave out --resume to start afresh."
             )
 

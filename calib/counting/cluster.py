@@ -73,7 +73,7 @@ def cluster_counter(
             )
         except (OSError, ValueError) as error:
             raise CalibError(
-                f"{scheduler}: no Dask scheduler answers there ({error}). Check the address, or pass --scheduler local."
+                f"No Dask scheduler answers at {scheduler} ({error}). Check the address, or pass --scheduler local."
             ) from error
         references = tuple(model.references.values())
         orders = _Orders(
@@ -150,10 +150,12 @@ class _ClusterCounter:
         except Exception as error:
             raise CalibError(
                 f"The cluster failed ({type(error).__name__}: {error}). Check that its workers have calib "
-                f"{__version__} and enough memory, then go on with --resume."
+                f"{__version__} and enough memory, then continue with --resume."
             ) from error
         if isinstance(result, str):
-            raise CalibError(f"On a worker: {result} Workers need the model and the data at the same paths.")
+            raise CalibError(
+                f"A worker failed: {result} Workers need the model and the data at the same paths."
+            )
         return result
 
 
@@ -190,11 +192,11 @@ def _open_on_worker(orders: _Orders) -> tuple[Device, Counter]:
 
     if orders.version != __version__:
         raise CalibError(
-            f"It has calib {__version__}, not {orders.version}. Install the same version everywhere."
+            f"The worker has calib {__version__}, not {orders.version}. Install the same version everywhere."
         )
     model = load_model(orders.path, orders.references)
     if model.sha256 != orders.sha256:
-        raise CalibError(f"{orders.path}: is another model there.")
+        raise CalibError(f"The worker's {orders.path} is a different model. Copy the same file there.")
     job = Job(model, orders.tensors, orders.feeder, orders.skip_bad, orders.memory)
     device = choose_device(orders.device, get_worker().state.nthreads)
     return device, counter_on(device, job)

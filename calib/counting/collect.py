@@ -48,23 +48,31 @@ def collect(
         plugins: References for plugin nodes, as functions or files of them.
         match_tensorrt: Whether to keep the histograms that TensorRT would as well, batch by batch.
         device: "auto", "cpu" or "cuda".
-        threads: How many to use. The default is one a core.
+        threads: How many to use. The default is one for each core.
         memory: The bytes that activations may take.
         scheduler: A Dask scheduler's address, or "local".
         checkpoint: A file in which progress is kept. It is the caller's to delete.
         checkpoint_seconds: The time between checkpoints.
-        resume: Whether to go on from `checkpoint`.
+        resume: Whether to continue from `checkpoint`.
+
+    Returns:
+        The `Statistics`, from which `table` makes a calibration cache by any method without another pass.
+
+    Example:
+        images = calib.BatchStream("images/", preprocess="imagenet")
+        calib.collect("model.onnx", images).table("entropy").write("model.cache")
     """
     budget = Budget(memory)
     loaded, stream = model_and_stream(model, data, plugins)
     if loaded.has_qdq:
         raise CalibError(
-            f"{loaded.name}: has Q/DQ nodes, so it is already quantized and TensorRT would ignore a table. "
+            f"{loaded.name} has Q/DQ nodes, so it is already quantized and TensorRT would ignore a table. "
             "Calibrate the float model; to read these scales, use: calib convert"
         )
     if match_tensorrt and (scheduler or stream.shard[1] > 1):
         raise CalibError(
-            "--match-tensorrt takes the batches in order, so it goes with neither --shard nor --scheduler."
+            "--match-tensorrt takes the batches in order, so it cannot be used with --shard or --scheduler. "
+            "Leave out one or the other."
         )
     stream = stream.for_inputs(loaded.inputs)
     # A replay divides each tensor by a range of its own, so no histogram follows from another.

@@ -91,13 +91,13 @@ class Collection:
                 f"Every sample was skipped; the first: {provenance.skipped[0]}" if provenance.skipped else ""
             )
             remedy = cause or "Check the data, and any --first-batch or --shard."
-            raise CalibError(f"{self._stream.source.name}: has no samples to calibrate on. {remedy}")
+            raise CalibError(f"{self._stream.source.name} has no samples to calibrate on. {remedy}")
         counted = dict.fromkeys(self._tally.halves[0] | self._tally.halves[1], Histogram())
         halves = [self._derivations.completed(counted | half) for half in self._tally.halves]
         tensors = self._derivations.tensors(halves[0])
         if not tensors:
             raise CalibError(
-                f"{provenance.model}: has no float tensor to calibrate. Check that it is the right model."
+                f"{provenance.model} has no float tensor to calibrate. Check that it is the right model."
             )
         first, second = ({tensor.name: half[tensor.name] for tensor in tensors} for half in halves)
         replays = {name: self._replays[name] for name in first if self._is_replay}

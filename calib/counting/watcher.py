@@ -61,7 +61,8 @@ class Watcher:
         lanes = max(1, min(self._threads, self._memory // max(1, 2 * working_set)))
         if lanes < self._threads:
             notify(
-                f"A sample needs about {working_set >> 20:,} MiB, so only {lanes} run at a time. See --memory."
+                f"A sample needs about {working_set >> 20:,} MiB, so only {lanes} run at a time. "
+                "To use more threads, raise --memory."
             )
         budget = max(0, self._memory // lanes - working_set)
         is_optimised = self._model is not self._original

@@ -12,7 +12,7 @@ _STEPS_AN_OCTAVE = 24
 _COARSE_STEP = 2 ** (-1 / _STEPS_AN_OCTAVE)
 _OCTAVES = 40
 # Falling from 1, in units of the peak.
-_COARSE_GRID = np.cumprod([1.0, *[_COARSE_STEP] * (_OCTAVES * _STEPS_AN_OCTAVE)])
+_COARSE_GRID = np.cumprod([1.0, *[_COARSE_STEP] * (_OCTAVES * _STEPS_AN_OCTAVE)]).astype(np.float64)
 _FINE_STEPS = 40
 
 
@@ -31,8 +31,7 @@ def minkowski_threshold(histogram: Histogram, p: float, *, screen: bool = True) 
 
     if screen and p in POWERS:
         moments = Moments(values, counts, int(p))
-        best = least(moments.shortlist(_COARSE_GRID, _STEPS_AN_OCTAVE))
-        fine = _fine_grid(best)
+        fine = _fine_grid(least(moments.shortlist(_COARSE_GRID, _STEPS_AN_OCTAVE)))
         return float(least(moments.shortlist(fine, fine.size))) * histogram.peak
 
     best, lowest = 1.0, np.inf

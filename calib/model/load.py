@@ -52,7 +52,7 @@ def _read(source: PathLike | onnx.ModelProto | TorchModule) -> Model:
         return Model(graph, name, hashlib.sha256(data).hexdigest())
     if is_module(source):
         raise CalibError(
-            f"{type(source).__name__}: is a PyTorch module, and there is no data here to export it with. "
+            f"{type(source).__name__} is a PyTorch module, and there is no data here to export it with. "
             "Save it with calib.to_onnx(module, data, 'float.onnx'), and give that file."
         )
     if not isinstance(source, str | OsPathLike):
@@ -71,7 +71,7 @@ def _tidy(model: Model) -> None:
             common.InlinePass()(model.ir)
         graph.sort()
     except (PassError, ValueError, RuntimeError) as error:
-        raise CalibError(f"{model.name}: is not a valid ONNX model ({error}). Export it again.") from error
+        raise CalibError(f"{model.name} is not a valid ONNX model ({error}). Export it again.") from error
     name_nodes_uniquely(graph)
     # Below version 4, every initializer must also be an input.
     model.ir.ir_version = max(model.ir.ir_version, 4)
@@ -84,7 +84,8 @@ def _tidy(model: Model) -> None:
         for value in reads(node):
             if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
                 raise CalibError(
-                    f"{model.name}: {label(node)} reads '{value.name}', which nothing computes. Export it again."
+                    f"In {model.name}, {label(node)} reads '{value.name}', which nothing computes. "
+                    "Export the model again."
                 )
 
 

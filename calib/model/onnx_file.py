@@ -21,7 +21,7 @@ _LOOKALIKES = {
     b"PK\x03\x04": "it is a zip archive, as PyTorch checkpoints are. Export it with torch.onnx.export.",
     b"ftrt": "it is a TensorRT engine. Give the ONNX file that it was built from.",
     b"vtrt": "it is a TensorRT-RTX engine. Give the ONNX file that it was built from.",
-    b"TRT-": "it is a calibration table. Give the model first.",
+    b"TRT-": "it is a calibration table. Give the ONNX model as the first argument.",
 }
 
 
@@ -36,9 +36,7 @@ def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
     if not proto.graph.output:
         hints = (hint for start, hint in _LOOKALIKES.items() if data.startswith(start))
         cause = next(hints, "it is damaged, cut off or of another kind. Export or download it again.")
-        raise CalibError(
-            f"{path}: is not an ONNX model: {cause if data else 'it is empty. Export it again.'}"
-        )
+        raise CalibError(f"{path} is not an ONNX model: {cause if data else 'it is empty. Export it again.'}")
 
     digest = hashlib.sha256(data)
     folder = Path(path).absolute().parent
@@ -60,20 +58,17 @@ def _refuse_unexported(path: Path) -> None:
     elif os.path.isfile(path / "config.json"):  # noqa: PTH113
         cause, source = "is a Hugging Face model's folder", path
     elif is_hub_name and not os.path.exists(path.parent):  # noqa: PTH110
-        cause, source = (
-            "no such file. If it names a model on Hugging Face, calib does not download those",
-            path,
-        )
+        cause, source = "does not exist, and calib does not download models from Hugging Face", path
     else:
         return
     command = f"optimum-cli export onnx --model {shlex.quote(str(source))} onnx/"
-    raise CalibError(f"{path}: {cause}. Give an ONNX file, such as this makes: {command}")
+    raise CalibError(f"{path} {cause}. Give an ONNX file, which you can export with: {command}")
 
 
 def from_proto(proto: onnx.ModelProto, name: str, folder: Path | None) -> ir.Model:
     if proto.graph.sparse_initializer:
         raise CalibError(
-            f"{name}: has sparse initializers, which calib cannot read. Export it with dense weights."
+            f"{name} has sparse initializers, which calib cannot read. Export it with dense weights."
         )
     try:
         model = ir.from_proto(proto)
@@ -81,10 +76,10 @@ def from_proto(proto: onnx.ModelProto, name: str, folder: Path | None) -> ir.Mod
         cause = error
         while isinstance(cause.__cause__, Exception):
             cause = cause.__cause__
-        raise CalibError(f"{name}: is not a valid ONNX model ({cause}). Export it again.") from error
+        raise CalibError(f"{name} is not a valid ONNX model ({cause}). Export it again.") from error
     for tensor in _external_tensors(model):
         if folder is None:
-            raise CalibError(f"{name}: its weights are in another file. Give the model's path instead.")
+            raise CalibError(f"{name} keeps its weights in another file. Give the model's path instead.")
         _check_location(tensor, name, folder)
         tensor.base_dir = folder
     return model
@@ -95,16 +90,16 @@ def _check_location(tensor: ir.ExternalTensor, name: str, folder: Path) -> None:
     target = None if "\0" in location else Path(os.path.realpath(folder / location))
     if target is None or not target.is_relative_to(os.path.realpath(folder)):
         raise CalibError(
-            f"{name}: its weights '{location}' lie outside its folder, where no model may reach. "
+            f"{name} names the weights file '{location}', which is outside its folder and so unsafe to read. "
             "Copy the model and its weights into one folder, as files and not links."
         )
     if not target.is_file():
-        raise CalibError(f"{name}: its weights file '{location}' is missing. Put it beside the model.")
+        raise CalibError(f"The weights file '{location}' of {name} is missing. Put it beside the model.")
     status = target.stat()
     if status.st_nlink > 1:
-        raise CalibError(f"{name}: its weights file '{location}' is a hard link. Replace it with a copy.")
+        raise CalibError(f"The weights file '{location}' of {name} is a hard link. Replace it with a copy.")
     if not 0 <= (tensor.offset or 0) <= status.st_size - tensor.nbytes:
-        raise CalibError(f"{name}: its weights file '{location}' is cut off. Copy or download it again.")
+        raise CalibError(f"The weights file '{location}' of {name} is cut off. Copy or download it again.")
 
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:

@@ -47,7 +47,7 @@ class OrtRunner:
     ) -> None:
         if not model.blocked.isdisjoint(outputs):
             raise CalibError(
-                f"{model.name}: ONNX Runtime cannot run {', '.join(map(label, model.unrunnable))}. "
+                f"ONNX Runtime cannot run {', '.join(map(label, model.unrunnable))} in {model.name}. "
                 "Give a NumPy reference with --plugin FILE.py."
             )
         self._model, self._threads, self._optimise = model, threads, optimise

@@ -30,6 +30,19 @@ def plugin(operator: str) -> Callable[[_Function], _Function]:
 
     It is called with the node's inputs as arrays and its attributes as keywords, and returns an array for
     each output.
+
+    Args:
+        operator: The nodes' `op_type` in the ONNX file.
+
+    Returns:
+        A decorator that marks the function and returns it. Pass the function, or its file, as `plugins`.
+
+    Example:
+        @calib.plugin("Scale_TRT")
+        def scale(x, factor=1.0):
+            return x * factor
+
+        calib.collect("model.onnx", "samples.npy", plugins=[scale])
     """
     if not isinstance(operator, str):
         raise CalibError('@calib.plugin needs the node\'s type, as in @calib.plugin("MyOp_TRT").')
@@ -49,7 +62,7 @@ def references_in(plugins: Plugins) -> dict[str, Reference]:
         found = {name: function for function in functions for name in getattr(function, _MARK, ())}
         if not found:
             raise CalibError(
-                f'{each}: is no plugin reference. Decorate the function with @calib.plugin("NodeType").'
+                f'{each} defines no plugin reference. Decorate the function with @calib.plugin("NodeType").'
             )
         references |= found
     return references
@@ -82,7 +95,7 @@ def call_reference(reference: Reference, node: ir.Node, inputs: list[Any]) -> li
     arrays = list(result) if isinstance(result, tuple | list) else [result]
     if len(arrays) < len(node.outputs) or result is None:
         raise CalibError(
-            f"The reference for {label(node)} must return {len(node.outputs)} array(s), one an output."
+            f"The reference for {label(node)} must return {len(node.outputs)} array(s), one for each output."
         )
     return [
         _as_declared(np.asarray(array), value) for array, value in zip(arrays, node.outputs, strict=False)

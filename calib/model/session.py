@@ -100,7 +100,7 @@ def explained(model_name: str, verb: Literal["load", "run"], remedy: str) -> Ite
         if "Failed to allocate" in str(error) or "bad_alloc" in str(error):
             raise MemoryError(str(error)) from error
         refusal = LoadRefusal if verb == "load" else RuntimeRefusal
-        raise refusal(f"{model_name}: ONNX Runtime cannot {verb} it: {_cause(error)}. {remedy}") from error
+        raise refusal(f"ONNX Runtime cannot {verb} {model_name}: {_cause(error)}. {remedy}") from error
 
 
 def save_optimised_to(options: ort.SessionOptions, path: Path) -> None:

@@ -55,7 +55,7 @@ def export_module(module: Any, batch: Any) -> ir.Model:
     except Exception as error:  # The module's own code runs here, and may raise anything.
         example = ", ".join(f"{key} {tuple(np.shape(value))}" for key, value in inputs.items())
         raise CalibError(
-            f"{name}: PyTorch cannot export it to ONNX with the inputs {example}: {_root_cause(error)}. Check that "
+            f"PyTorch cannot export {name} to ONNX with the inputs {example}: {_root_cause(error)}. Check that "
             "the module runs on this batch, or export it yourself with torch.onnx.export and give the file."
         ) from error
     program.model.graph.name = name
@@ -73,7 +73,7 @@ def _inputs_in(batch: Any, module: Any, name: str) -> tuple[dict[str, Any], bool
         *batch, last = batch
         if getattr(last, "ndim", 0) > 1 and len(batch) < len(names):
             raise CalibError(
-                f"{name}: a batch's last tensor could be the targets, or the argument '{names[len(batch)]}'. "
+                f"A batch's last tensor could be the targets, or the argument '{names[len(batch)]}' of {name}. "
                 "Yield a dict by argument name, or a pair of such a dict and the targets."
             )
     if not isinstance(batch, Mapping):
@@ -84,7 +84,8 @@ def _inputs_in(batch: Any, module: Any, name: str) -> tuple[dict[str, Any], bool
         return keywords, True
     if len(arrays) != 1:
         raise CalibError(
-            f"{name}: a batch holds {some(list(batch))}, but forward takes {some(names)}. Name the inputs as it does."
+            f"A batch holds {some(list(batch))}, but {name}.forward takes {some(names)}. "
+            "Use those names as the batch's keys."
         )
     return arrays, False
 

@@ -35,7 +35,9 @@ def choose_device(
         return _open_cuda(threads, budget)
     except CalibError as error:
         if device == "cuda":
-            raise CalibError(f"--device cuda: {error} Or pass --device cpu.") from error
+            raise CalibError(
+                f"calib cannot use --device cuda. {error} To run on the CPU, pass --device cpu."
+            ) from error
         notify(f"Using the CPU. {error}", expected=not _has_driver())
         return Device(threads, budget)
 

@@ -78,4 +78,6 @@ def shuffled(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def no_samples(stream: BatchStream) -> CalibError:
-    return CalibError(f"{stream.source.name}: no usable samples are left. Check the data, and --first-batch.")
+    return CalibError(
+        f"{stream.source.name} has no usable samples left. Check the data, and any --first-batch."
+    )

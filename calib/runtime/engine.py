@@ -110,7 +110,7 @@ def open_engine(path: PathLike, model: Model, outputs: Sequence[str]) -> Iterato
                 "Build it again here, or install that version."
             )
         raise CalibError(
-            f"{path}: {release_of(trt)} cannot load it: {transcript.cause()}. An engine needs the kind of GPU "
+            f"{release_of(trt)} cannot load {path}: {transcript.cause()}. An engine needs the kind of GPU "
             "and the TensorRT that it was built for; `calib doctor` shows what is installed."
         )
     # Polygraphy chooses its TensorRT when its backend is first imported.

@@ -78,11 +78,11 @@ def read_statistics(path: PathLike) -> Contents:
         about = _about(archive, path) if archive and has_about else {}
         if archive is None or about.get("format") != FORMAT:
             raise CalibError(
-                f"{path}: is not a statistics file. Make one with: calib run MODEL DATA --stats FILE"
+                f"{path} is not a statistics file. Make one with: calib run MODEL DATA --stats FILE"
             )
         if about["version"] != VERSION:
             raise CalibError(
-                f"{path}: has format version {about['version']}, from a newer calib. Upgrade calib."
+                f"{path} has format version {about['version']}, from a newer calib. Upgrade calib."
             )
 
         def array(key: str, dtype: type, *shape: int) -> NDArray[Any]:
@@ -95,7 +95,7 @@ def read_statistics(path: PathLike) -> Contents:
         names, size = _checked_names(tensors), len(tensors)
         _demand(
             all(0 <= part.shard < part.shards and part.samples >= 0 for part in provenance.parts),
-            "a shard is amiss",
+            "a shard's number or sample count is out of range",
         )
 
         bins = array("bins", np.int64, size, 2).ravel()

@@ -12,7 +12,17 @@ from calib.stats.statistics import Statistics, as_statistics
 
 
 def merge(statistics: Iterable[Statistics | PathLike]) -> Statistics:
-    """Add up statistics, or files of them, of one model under one preprocessing. Order does not matter."""
+    """Add up statistics, or files of them, of one model under one preprocessing. Order does not matter.
+
+    Args:
+        statistics: `Statistics` objects, or the paths of their files. No two may share a sample.
+
+    Returns:
+        The `Statistics` of all their samples. For a run's shards, its tables are those of the whole run.
+
+    Example:
+        calib.merge(["shard0.npz", "shard1.npz"]).table("entropy").write("model.cache")
+    """
     if isinstance(statistics, str | os.PathLike | Statistics):
         statistics = [statistics]
     total: Statistics | None = None
@@ -72,22 +82,23 @@ def warn_if_incomplete(provenance: Provenance) -> None:
             )
         if any(part.resume_at is not None for part in parts):
             warn(
-                f"These statistics of {parts[0].data} are the checkpoint of an unfinished run. Go on with --resume."
+                f"These statistics of {parts[0].data} are the checkpoint of an unfinished run. "
+                "Continue it with --resume."
             )
 
 
 def _check_mergeable(each: Statistics, name: str, origins: list[tuple[str, Part]]) -> None:
     if each.replays:
         raise CalibError(
-            f"{name}: was made with --match-tensorrt, which depends on the order of batches and cannot be merged. "
+            f"{name} was made with --match-tensorrt, which depends on the order of batches and cannot be merged. "
             "Run without that flag."
         )
     for part in each.provenance.parts:
         for origin, known in origins:
             if _may_share_samples(part, known):
                 raise CalibError(
-                    f"{name}: shard {part.shard}/{part.shards} of {part.data} has samples that {origin} has too, "
-                    "and they would count twice. Give each shard once."
+                    f"{name} holds shard {part.shard}/{part.shards} of {part.data}, which shares samples "
+                    f"with {origin}, so they would count twice. Give each shard once."
                 )
 
 
@@ -95,23 +106,23 @@ def _check_alike(each: Statistics, name: str, total: Statistics, first: str) -> 
     ours, theirs = each.provenance, total.provenance
     if ours.model_sha256 != theirs.model_sha256:
         raise CalibError(
-            f"{name}: is of another model ({ours.model}, SHA-256 {ours.model_sha256[:12]}) than {first} "
+            f"{name} comes from a different model ({ours.model}, SHA-256 {ours.model_sha256[:12]}) than {first} "
             f"({theirs.model}, {theirs.model_sha256[:12]}). Run every shard on the same file."
         )
     if ours.preprocessing != theirs.preprocessing:
         raise CalibError(
-            f"{name}: has other preprocessing ({ours.preprocessing}) than {first} ({theirs.preprocessing}). "
+            f"{name} has different preprocessing ({ours.preprocessing}) than {first} ({theirs.preprocessing}). "
             "Run every shard with the same options."
         )
     if ours.references != theirs.references:
         mine, others = ("; ".join(side.references) or "none" for side in (ours, theirs))
         raise CalibError(
-            f"{name}: has other plugin references ({mine}) than {first} ({others}). "
+            f"{name} has different plugin references ({mine}) than {first} ({others}). "
             "Run every shard with the same --plugin files."
         )
     if each.tensors != total.tensors:
         raise CalibError(
-            f"{name}: holds other tensors than {first}. Run every shard with the same --plugin files."
+            f"{name} holds different tensors than {first}. Run every shard with the same --plugin files."
         )
 
 

@@ -24,7 +24,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Statistics:
-    """A histogram of every float tensor. Get one from `collect`, `merge` or `Statistics.read`."""
+    """A histogram of every float tensor. Get one from `collect`, `merge` or `Statistics.read`.
+
+    Example:
+        statistics = calib.collect("model.onnx", "samples.npy")
+        statistics.write("model.stats.npz")
+        calib.Statistics.read("model.stats.npz").table("percentile", percentile=99.9).write("model.cache")
+    """
 
     tensors: tuple[Tensor, ...]
     halves: Halves
@@ -33,9 +39,11 @@ class Statistics:
 
     @classmethod
     def read(cls, path: PathLike) -> "Statistics":
+        """Returns the statistics in the file at `path`, which `write` or `calib run --stats` made."""
         return cls(*read_statistics(path))
 
     def write(self, path: PathLike) -> None:
+        """Save the statistics at `path`. An existing file is replaced only once the new one is complete."""
         write_statistics(path, Contents(self.tensors, self.halves, self.provenance, self.replays))
 
     @property
@@ -61,8 +69,16 @@ class Statistics:
     ) -> Table:
         """A table by `entropy`, `minmax`, `percentile`, `mse` or `minkowski`. No inference runs.
 
-        `exclude` takes names, operators and wildcards; those tensors get no line, and so stay in float.
-        Nor does a detector's output head, unless `quantize_head` is set or the statistics match TensorRT's batches.
+        Args:
+            method: How each tensor's range is chosen.
+            percentile: The percentage of magnitudes that the `percentile` method keeps within the range.
+            p: The power to which the `minkowski` method raises each error.
+            exclude: Names, operators and wildcards. Those tensors get no line, and so stay in float.
+            quantize_head: Whether a detector's output head gets lines. With `match_tensorrt` it always does.
+            algorithm, trt_version: The calibrator and the TensorRT release that the table's header names.
+
+        Returns:
+            A `Table`, which `write` saves as a TensorRT calibration cache.
         """
         header = make_header(trt_version, algorithm)
         excluded = matching(exclude, {tensor.name: tensor.op for tensor in self.tensors})
@@ -74,7 +90,7 @@ class Statistics:
         ):
             notify(
                 f"The head stays in float: the {counted(len(head), 'tensor')} that decode this detector's output get "
-                "no lines, because INT8 would round its scores away. To give them lines, pass --quantize-head."
+                "no scales, because INT8 would round its scores to zero. To quantize them too, pass --quantize-head."
             )
             excluded.update(head)
         return Table(
@@ -95,7 +111,7 @@ class Statistics:
         return found
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a tensor: its operator, extremes, number of values, share of zeros and non-finite count."""
+        """Returns a row for each tensor: its operator, extremes, values, share of zeros and non-finite count."""
         import pandas as pd
 
         rows = [

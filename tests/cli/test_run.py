@@ -96,11 +96,11 @@ def test_a_preprocessing_function_from_a_file(cli, here):
         (("run", "m.onnx", "nan.npy"), r"nan.npy\[2\] holds NaN"),
         (("run", DEMO.model, "nan.npy"), r"nan.npy\[.\] has the shape 2"),
         (("run", "old", "nan.npy", "--stats", "s"), "also an input"),
-        (("run", "list.txt", "nan.npy"), "list.txt: is not an ONNX model"),
+        (("run", "list.txt", "nan.npy"), "list.txt is not an ONNX model"),
         (("run", "m.onnx", "absent"), "absent: no such file or folder"),
         (("run", DEMO.model, "list.txt", "--preset", "unit"), "list.txt, line 1: there is no file"),
         (("run", DEMO.model, "cut.pgm", "--preset", "unit"), "cut.pgm is cut off"),
-        (("table", "nan.npy"), "nan.npy: is not a statistics file"),
+        (("table", "nan.npy"), "nan.npy is not a statistics file"),
     ],
 )
 def test_trouble_is_one_message_and_harms_nothing(cli, here, arguments, message):

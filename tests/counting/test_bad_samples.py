@@ -18,7 +18,9 @@ def with_a_bad_index(folder, batch):
 
 def check_skipping(folder, batch, **options):
     model, data = with_a_bad_index(folder, batch)
-    with pytest.warns(calib.CalibWarning, match="Skipped a sample: batch 0, sample 5: .*cannot run it"):
+    with pytest.warns(
+        calib.CalibWarning, match="Skipped a sample: batch 0, sample 5: .*ONNX Runtime cannot run "
+    ):
         statistics = calib.collect(model, calib.BatchStream(data, skip_bad=True), threads=1, **options)
     good = {name: np.delete(array, 5, axis=0) for name, array in data.items()}
     assert (statistics.samples, len(statistics.provenance.skipped)) == (7, 1)
@@ -28,12 +30,12 @@ def check_skipping(folder, batch, **options):
 @pytest.mark.parametrize("batch", ["N", 4])
 @pytest.mark.parametrize("memory", [None, 16])
 def test_on_the_cpu(tmp_path, batch, memory):
-    with pytest.raises(calib.CalibError, match="cannot run it"):
+    with pytest.raises(calib.CalibError, match="ONNX Runtime cannot run "):
         calib.collect(*with_a_bad_index(tmp_path, batch), device="cpu", memory=memory)
     check_skipping(tmp_path, batch, device="cpu", memory=memory)
 
 
 def test_a_model_that_does_not_load_is_no_samples_fault(tmp_path):
     model = save_model(tmp_path / "m.onnx", "g (float[N,4] x) => (float[N,4] y) { y = MatMul(x, x, x) }")
-    with pytest.raises(calib.CalibError, match=r"cannot load it.*onnxruntime\.$"):
+    with pytest.raises(calib.CalibError, match=r"ONNX Runtime cannot load .*onnxruntime\.$"):
         calib.collect(model, calib.BatchStream(gaussian(2, 1, 4), skip_bad=True), threads=1, device="cpu")

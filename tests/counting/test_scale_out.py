@@ -72,8 +72,8 @@ def test_merging_refuses_what_does_not_belong_together(whole, shards, tmp_path):
     strangers = {
         "count twice": shards[0],
         "shard 0/1 .* count twice": whole,
-        "another model": calib.collect(other_model, gaussian(2)),
-        "other preprocessing": calib.collect(DEMO.model, stream(shard=(1, 3), preprocess="ssd")),
+        "a different model": calib.collect(other_model, gaussian(2)),
+        "different preprocessing": calib.collect(DEMO.model, stream(shard=(1, 3), preprocess="ssd")),
         "--match-tensorrt": calib.collect(DEMO.model, stream(samples=2), match_tensorrt=True),
     }
     for message, stranger in strangers.items():
@@ -136,7 +136,7 @@ def test_a_run_stopped_at_a_random_moment_resumes(cli, whole, tmp_path, stop):
     assert table.read_text() == "the old table"
     assert 0 < calib.Statistics.read(checkpoint).samples < 200
 
-    assert "not the same data" in cli(*run, "--resume", "--samples", 300).err
+    assert "differs in its data" in cli(*run, "--resume", "--samples", 300).err
     assert "Resuming after" in cli(*run, "--resume").err
     assert table.read_bytes() == whole.table().to_bytes()
     assert not checkpoint.exists()
@@ -153,7 +153,7 @@ def test_a_generator_resumes_only_on_the_same_data(tmp_path, match_tensorrt):
     options = {"checkpoint": tmp_path / "c", "checkpoint_seconds": 0, "match_tensorrt": match_tensorrt}
     with pytest.raises(ConnectionError):
         calib.collect(DEMO.model, batches(fail_at=5), **options)
-    with pytest.raises(CalibError, match="not the same data"):
+    with pytest.raises(CalibError, match="differs in its data"):
         calib.collect(DEMO.model, batches(seed=1), resume=True, **options)
     resumed = calib.collect(DEMO.model, batches(), resume=True, **options)
     unbroken = calib.collect(DEMO.model, batches(), match_tensorrt=match_tensorrt)
@@ -228,7 +228,7 @@ def test_dask_with_a_worker_killed_midway(distributed, whole, tmp_path):
     }
     with distributed.LocalCluster(**options) as cluster:
         found = calib.collect(DEMO.model, stream(preprocess=unit_or_die), scheduler=cluster.scheduler_address)
-        with pytest.raises(CalibError, match=r"On a worker: .*ZeroDivisionError"):
+        with pytest.raises(CalibError, match=r"A worker failed: .*ZeroDivisionError"):
             calib.collect(DEMO.model, stream(preprocess=lambda _: 1 / 0), scheduler=cluster.scheduler_address)
     assert int(marker.read_text()) != os.getpid()
     assert "DECODED" not in os.environ

@@ -78,7 +78,7 @@ def test_nothing_else_can_be_reached_from_a_snapshot(plain, layout):
 def test_weights_that_were_not_downloaded_are_named(plain):
     path = cached(plain, OWN)
     path.with_name("m.data").unlink()
-    with pytest.raises(CalibError, match=r"m\.data' is missing"):
+    with pytest.raises(CalibError, match=r"m\.data' of .* is missing"):
         load_model(path)
 
 

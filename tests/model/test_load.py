@@ -34,7 +34,7 @@ def with_external_weights(folder, location="weights.bin"):
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "m.onnx").write_bytes(content)
-    with pytest.raises(CalibError, match=f"m.onnx: is not an ONNX model: .*{message}"):
+    with pytest.raises(CalibError, match=f"m.onnx is not an ONNX model: .*{message}"):
         load_model(tmp_path / "m.onnx")
 
 
@@ -132,7 +132,7 @@ def test_integer_inputs_have_a_range_but_no_line(tmp_path):
     assert list(statistics.table()) == ["words", "types", "y"]
     assert statistics.provenance.input_ranges == {"ids": (1, 8), "kinds": (0, 0)}
     with pytest.raises(
-        CalibError, match=r"cannot run it: .*out of data bounds.*The sample was batch 0, sample 0"
+        CalibError, match=r"ONNX Runtime cannot run .*out of data bounds.*The sample was batch 0, sample 0"
     ):
         calib.collect(model, {"kinds": [[0]], "ids": [[9]]})
 

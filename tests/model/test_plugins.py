@@ -36,7 +36,7 @@ def test_with_a_reference_calibration_runs_through_it(model):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def f(x): pass", "is no plugin reference"),
+        ("def f(x): pass", "defines no plugin reference"),
         ("import absent_module", r"failed to load: ModuleNotFoundError.*line 1"),
         (
             "import calib\n@calib.plugin('Scale_TRT')\ndef f(*x, factor): return 1 / 0",

@@ -70,10 +70,10 @@ def test_other_plugin_references_neither_merge_nor_resume(tmp_path):
 
     collect(2, (0, 2)).write(first := tmp_path / "first.npz")
     assert calib.merge([first, collect(2, (1, 2))]).samples == 6
-    with pytest.raises(calib.CalibError, match="other plugin references"):
+    with pytest.raises(calib.CalibError, match="different plugin references"):
         calib.merge([first, collect(3, (1, 2))])
     saving = {"checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0}
     collect(2, **saving)
-    with pytest.raises(calib.CalibError, match="not the same plugin references"):
+    with pytest.raises(calib.CalibError, match="differs in its plugin references"):
         collect(3, resume=True, **saving)
     assert collect(2, resume=True, **saving).samples == 6

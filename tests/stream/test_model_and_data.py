@@ -59,7 +59,7 @@ def test_the_saved_model_is_the_module_in_evaluation_mode_and_the_one_that_table
     table = calib.collect(*model_and_stream(cnn, (x for x, _ in loader(1)))).table("minmax")
     assert dict(table) == dict(calib.collect(path, gaussian(22, 3, 8, 8)).table("minmax"))
     assert len(calib.export(path, table).int8_layers) == 2
-    with pytest.raises(CalibError, match=r"Sequential: .*calib\.to_onnx"):
+    with pytest.raises(CalibError, match=r"Sequential is .*calib\.to_onnx"):
         calib.export(cnn, table)
 
 
@@ -112,14 +112,14 @@ def test_image_files_need_a_size(cnn, tmp_path):
         (
             Branching(),
             [torch.ones(2, 3)],
-            r"Branching: PyTorch cannot export .* x \(2, 3\): .*data-dependent",
+            r"PyTorch cannot export Branching .* x \(2, 3\): .*data-dependent",
         ),
-        (nn.Linear(4, 4), [torch.ones(2, 3)], "Linear: PyTorch cannot export .*runs on this batch"),
+        (nn.Linear(4, 4), [torch.ones(2, 3)], "PyTorch cannot export Linear .*runs on this batch"),
         (Text(), [(torch.ones(2, 3), torch.ones(2, 3))], "the targets, or the argument 'attention_mask'"),
         (
             Difference(),
             [{"a": torch.ones(2), "b": torch.ones(2)}],
-            "holds 'a', 'b', but forward takes 'left'",
+            "holds 'a', 'b', but .*forward takes 'left'",
         ),
         (Difference(), [], "empty"),
     ],

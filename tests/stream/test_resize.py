@@ -53,5 +53,5 @@ def test_statistics_made_with_pillows_filter_open_but_do_not_merge_with_new_ones
         assert cli("run", model, tmp_path / f"{name}.ppm", "--preset", "yolo", *flags, *outputs).code == 0
     old = calib.Statistics.read(tmp_path / "old.npz")
     assert old.provenance.preprocessing == "letterbox, fill 114, RGB, (x / 255 - 0) / 1"  # As 0.1.0 wrote it.
-    with pytest.raises(CalibError, match=r"other preprocessing .*bilinear-opencv"):
+    with pytest.raises(CalibError, match=r"different preprocessing .*bilinear-opencv"):
         calib.merge([old, tmp_path / "new.npz"])

@@ -180,7 +180,7 @@ class CudaCounter:
         if depth * size_of(example) < self._capacity:
             self._capacity = depth * size_of(example)
             batch = counted(depth * example.samples, "sample")
-            notify(f"{self._job.model.name}: {cause}; continuing with {batch} at a time.")
+            notify(f"{self._job.model.name} now runs on {batch} at a time, because {cause}.")
         return depth
 
     def _count(self, stack: Stack, counts: _Counts, done: set[str]) -> None:

@@ -36,7 +36,7 @@ class Checks:
         for name, ours, theirs in zip(step.outputs, found, expected, strict=False):
             if name and (difference := _difference(ours.cpu().numpy(), theirs.numpy())):
                 notify(
-                    f"{model_name}: the GPU and ONNX Runtime disagree on '{name}', from {label(step.nodes[-1])}: "
+                    f"In {model_name}, the GPU and ONNX Runtime disagree on '{name}', from {label(step.nodes[-1])}: "
                     f"{difference}. That node and those like it run on the CPU, which is slower."
                 )
                 self._mentioned.add(step.op_type)
@@ -48,7 +48,7 @@ class Checks:
         if new := sorted(set(operators) - self._mentioned):
             self._mentioned.update(new)
             notify(
-                f"{model_name}: calib cannot run {', '.join(new)} on the GPU as used here, "
+                f"In {model_name}, calib cannot run {', '.join(new)} on the GPU as used here, "
                 "so those nodes run on the CPU, which is slower."
             )
 

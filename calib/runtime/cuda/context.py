@@ -123,7 +123,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def out_of_memory_error(cuda: CudaContext, model_name: str) -> CalibError:
     return CalibError(
-        f"{model_name}: even one forward pass does not fit in the free memory of {cuda.name}. "
+        f"Even one forward pass of {model_name} does not fit in the free memory of {cuda.name}. "
         "Close other programs that use the GPU, or use --device cpu."
     )
 

@@ -78,7 +78,7 @@ class Gpu(Device):
             )
             return CudaRunner(self.cuda, program, outputs, resident=resident)
         on_cpu = _HostRunner(model, outputs, self.threads)  # It refuses a blocked output, and says why.
-        notify(f"{model.name}: PyTorch cannot hold one of its inputs or outputs, so it runs on the CPU.")
+        notify(f"PyTorch cannot hold an input or output of {model.name}, so the model runs on the CPU.")
         return on_cpu
 
     def _upload(self, weight: ir.TensorProtocol) -> Tensor:

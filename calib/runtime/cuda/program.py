@@ -129,7 +129,8 @@ class Program:
         results = self._on_cpu(self._fallbacks[step], step, live, range(passes if step.stacked else 1))
         if failure:
             notify(
-                f"{self.model.name}: PyTorch failed on {label(step.nodes[-1])}, which now runs on the CPU. {failure}"
+                f"PyTorch failed on {label(step.nodes[-1])} in {self.model.name}, "
+                f"so that node now runs on the CPU. {failure}"
             )
         step.operator = step.bias = None
         return stack_up(results, self.device) if step.stacked else results[0]

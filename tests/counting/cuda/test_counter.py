@@ -163,8 +163,8 @@ def room_for(monkeypatch):
 def test_the_batch_halves_when_memory_runs_out_and_nothing_counts_twice(tmp_path, room_for, caplog):
     room_for(3)
     assert_same_on_both(network(tmp_path), calib.BatchStream([whole_numbers(50)], 16))
-    assert [record.message.split("with ")[1] for record in caplog.records] == [
-        f"{size} samples at a time." for size in (8, 4, 2)
+    assert [record.message.split("now runs on ")[1].split(",")[0] for record in caplog.records] == [
+        f"{size} samples at a time" for size in (8, 4, 2)
     ]
 
 
