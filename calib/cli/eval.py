@@ -106,6 +106,6 @@ def _ending(results: list[Figures], gates: Gates, steps: NextSteps) -> Figures:
     verdicts = [verdict_on(each, misses_a_gate=bool(own)) for each, own in zip(results, missed, strict=True)]
     best = best_of(results, verdicts)
     others = " ".join(each.headline for place, each in enumerate(verdicts) if place != best)
-    ranking = others and f" It is the best of the {len(results)}. {others}"
+    ranking = others and f" It is the most accurate of the {len(results)} models. {others}"
     verdict = verdict_json(verdicts[best], steps.after_eval(verdicts[best], results[best]), ranking)
     return {"missed": list(chain(*missed)), "verdict": verdict}

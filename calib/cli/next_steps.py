@@ -40,13 +40,13 @@ class NextSteps:
             return _ON_AN_ENGINE, None
         if figures.get("detections_fp32") == 0:
             return "Check the preprocessing and --confidence.", None
-        advice, flags = "Let tune search for a more accurate result", []
+        advice, flags = "Use calib tune to search for a more accurate model", []
         if not (is_table or is_all_float(figures)):
             advice, flags = f"{advice}, with a few layers in float", ["--max-float", "3"]
         elif suits_a_table(self.model):
             flags = ["-o", given.new_file("tuned", ".cache")]
         advice += (
-            "." if self.stream.dataset else " (use your calibration data in place of this, if it differs)."
+            "." if self.stream.dataset else ". If you have separate calibration data, put it in this command."
         )
         return advice, self._command(
             "tune", (), _SHARED, *flags, "--export", given.new_file("tuned", ".onnx")
@@ -58,7 +58,7 @@ class NextSteps:
             advice, kept = "Evaluate it on the val split.", {*_SHARED, "metric"}
             if not self.stream.dataset:  # A dataset file brings the labels of its val split itself.
                 advice, kept = (
-                    "Evaluate it, with data that tune has not seen in place of this.",
+                    "Evaluate it on data that tune has not seen, by replacing the data in this command.",
                     {*kept, "labels"},
                 )
             return advice, self._command("eval", [name], kept) if Path(name).is_file() else None

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import typer
 
-from calib._util.text import counted
+from calib._util.text import counted, some
 from calib.audit.commands import ending_in
 from calib.cli.output import FINDING, Format, columns, complain, say, say_json
 from calib.metrics.gates import Figures
-from calib.report.scores import caption, class_name, costliest_classes, figure_rows, kept_in
+from calib.metrics.scores import caption, class_name, costliest_classes, figure_table, kept_in
 
 _LAYERS_SHOWN, _CLASSES_SHOWN = 10, 5
 
@@ -29,7 +29,7 @@ def finish(figures: Figures, summary: Iterable[str], format: Format) -> None:
 
 def eval_summary(results: Sequence[Figures], layers: Sequence[Figures]) -> Iterator[str]:
     yield from (f"{caption(results)} Brackets hold 95% confidence intervals.", "")
-    yield from columns([["", "FP32", *(each["name"] for each in results)], *figure_rows(results)])
+    yield from columns(figure_table(results))
     for rows in (_size_and_class_rows(results[0]), _output_rows(results)):
         if lines := columns(rows, right=(0, 1, 2)):
             yield from ("", *lines)
@@ -85,9 +85,15 @@ def tune_summary(figures: Figures, has_table: bool) -> Iterator[str]:
         yield f"Smoothing added {counted(added, 'Mul node')}, where its factors could not be folded into a layer."
     floats = figures["float_layers"]
     yield f"{counted(len(floats), 'layer')} in float, with {figures['float_macs_share']:.1%} of the multiply-adds."
+    by_reason: dict[str, list[str]] = {}
     for each in floats:
         remark = " (in the Q/DQ model only)" if has_table and each["needs_qdq"] else ""
-        yield f"  {each['layer']}: {each['reason']}{remark}"
+        by_reason.setdefault(each["reason"] + remark, []).append(each["layer"])
+    for reason, layers in by_reason.items():
+        if len(layers) > _LAYERS_SHOWN:
+            yield f"  Each of {some(layers, 3)}: {reason}"
+        else:
+            yield from (f"  {layer}: {reason}" for layer in layers)
     table, export = (figures[key] or "(not written)" for key in ("table", "export"))
     if has_table:
         yield f"Table {table}: {figures['table_sqnr_db']:.1f} dB, as a calibration cache for TensorRT 10 or DLA."

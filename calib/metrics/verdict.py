@@ -19,6 +19,8 @@ _DROP = (0.01, 0.03)
 _ANSWERS_CHANGED = (0.04, 0.10)
 _MAP_AGAINST_FLOAT = (0.10, 0.20)
 _COSINE_DISTANCE = (0.01, 0.05)
+# Some encoders give any two inputs a high cosine, so a high cosine alone does not show that rankings survive.
+_NEIGHBOURS_KEPT = 0.8
 _NOISE_DB = (-25.0, -15.0)
 _RUINED_AGREEMENT, _RUINED_DB = 0.5, 6.0
 RUINED = "ruined"
@@ -108,7 +110,10 @@ def _against_float(figures: Figures) -> tuple[str, float, str]:
             "" if agreement is None else f", and {agreement:.1%} of the samples keep their nearest neighbour"
         )
         text += f"{neighbours}."
-        return _grade(1 - figures["cosine"], _COSINE_DISTANCE), 1 - figures["cosine"], text
+        grade = _grade(1 - figures["cosine"], _COSINE_DISTANCE)
+        if grade == GOOD and agreement is not None and figures["agreement_interval"][1] < _NEIGHBOURS_KEPT:
+            grade = FAIR
+        return grade, 1 - figures["cosine"], text
     if agreement is not None:
         kept, text = figures.get("map_agreement"), f"It keeps {agreement:.1%} of the float model's detections"
         text += "." if kept is None else f", and scores {kept:.1%} mAP against them."

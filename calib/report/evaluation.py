@@ -6,8 +6,8 @@ from typing import Any
 from calib._util.files import PathLike
 from calib.metrics.boxes import Boxes
 from calib.metrics.gates import Figures
+from calib.metrics.scores import caption, class_name, costliest_classes, figure_rows, kept_in
 from calib.report.page import write_page
-from calib.report.scores import caption, class_name, costliest_classes, figure_rows, kept_in
 from calib.report.thumbnails import Thumbnail, thumbnail
 from calib.workflows.side_by_side import Outcome
 
@@ -32,7 +32,8 @@ def write_evaluation_report(
         missed=ending["missed"],
         results=results,
         caption=caption(results),
-        rows=list(figure_rows(results)),
+        rows=(rows := list(figure_rows(results))),
+        has_float_figures=any(row[1] for row in rows),
         classes=_scores_by(results, "per_class", "class", costliest_classes(results[0])),
         sizes=_scores_by(results, "per_size", "size", results[0].get("per_size", ())),
         galleries=[(each.figures["name"], _gallery(each)) for each in outcomes],

@@ -87,7 +87,7 @@ def test_the_text_ends_in_the_verdict_on_the_best_model_and_a_command(cli):
         "eval", "it's.onnx", "blind", *IMAGES, *LABELS, "--compare", "fine"
     ).out.splitlines()
     assert words.startswith("fine is close to the float model. mAP stays at 100.0%.")
-    assert words.endswith("It is the best of the 2. blind loses too much to ship.")
+    assert words.endswith("It is the most accurate of the 2 models. blind loses too much to ship.")
     assert paste(cli, last[last.index("calib export") :]).code == 0
     assert Path("it's.int8.onnx").read_text() == "mine"
     assert (

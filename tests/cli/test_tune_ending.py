@@ -66,3 +66,13 @@ def test_no_table_is_advertised_for_fp8_or_a_transformer(cli, lopsided):
         result = cli("tune", *arguments, "--export", "q.onnx")
         assert (result.code, "table" in result.out.lower()) == (0, False)
         assert "calib " in result.out.splitlines()[-1]
+
+
+def test_many_layers_in_float_for_one_reason_take_one_line(cli, tmp_path):
+    nodes = " ".join(f"[layer{n}] t{n + 1} = MatMul (t{n}, w)" for n in range(12))
+    path = save_model(tmp_path / "m.onnx", f"m (float[N,4] t0) => (t12) {{ {nodes} }}", w=gaussian(4, 4) / 2)
+    np.save(tmp_path / "x.npy", gaussian(20, 4))
+    flags = "--exclude", "layer[1-9]*", "--export", tmp_path / "q.onnx"
+    lines = cli("tune", path, tmp_path / "x.npy", *flags).out.splitlines()
+    (line,) = (each for each in lines if "layer1" in each or "layer9" in each)
+    assert line.startswith("  Each of 'layer1', 'layer2', 'layer3' and 8 more: ")

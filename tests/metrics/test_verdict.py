@@ -4,6 +4,7 @@ import pytest
 
 from calib import CalibError
 from calib.metrics.gates import Gates
+from calib.metrics.intervals import share
 from calib.metrics.verdict import best_of, verdict_on
 
 PLAIN = {
@@ -44,6 +45,8 @@ def classifier(exact, rounded, interval, agreement=0.97):
         ({"task": "detect", "agreement": 0.9, "map_agreement": 0.85}, "fair", "85.0% mAP against them"),
         ({"task": "detect", "detections_fp32": 0}, "poor", "finds nothing"),
         ({"task": "embed", "cosine": 0.9, "agreement": 0.5}, "poor", "50.0% of the samples keep"),
+        ({"task": "embed", "cosine": 0.992, **share("agreement", 63, 100)}, "fair", "63.0% of the samples"),
+        ({"task": "embed", "cosine": 0.992, **share("agreement", 7, 10)}, "good", "70.0% of the samples"),
         ({"metric_fp32": -200, "metric_int8": -201, "drop": 1}, "good", "from -200 to -201"),
         ({"metric_fp32": 1, "metric_int8": math.nan, "drop": math.nan}, "poor", "to nan"),
         ({}, "good", "only on an SQNR of 35.0 dB"),

@@ -123,7 +123,7 @@ def test_samples_that_are_no_images_are_listed_with_the_layers_in_float(report):
     calib.export(path, minmax(path, x), "q.onnx", exclude="two")
     _, page = report("eval", path, "q.onnx", "x.npy")
     assert (page.locator("figure").count(), page.locator("figure svg").count()) == (12, 0)
-    assert (figure_row(page, "Layers in INT8"), figure_row(page, "Layers in FP32")) == (["1 of 2", ""],) * 2
+    assert (figure_row(page, "Layers in INT8"), figure_row(page, "Layers in FP32")) == (["1 of 2"],) * 2
     assert names(page, "float-layers") == ["two"]
 
 
@@ -133,7 +133,7 @@ def test_tunes_page_has_its_steps_its_float_layers_and_the_held_out_figures(repo
     assert page.text_content(".lead").startswith(f"Evaluated on {found['samples_held_out']} samples")
     assert figure_row(page, "Logit SQNR") == [
         f"{found[key]:.1f} dB" for key in ("sqnr_db", "table_sqnr_db")
-    ] + [""]
+    ]
     assert names(page, "steps") == [each["step"] for each in found["steps"]]
     gains = zip(column(page, "steps", "gain"), column(page, "steps", "kept in"), strict=True)
     gained = sum(float(gain) for gain, kept in gains if kept)

@@ -1,9 +1,10 @@
-"""An evaluation's figures as rows of text, for both the terminal and the page."""
+"""An evaluation's figures as rows of text, for the terminal, the page and notebooks."""
 
 from collections.abc import Iterator, Sequence
 
-from calib._util.text import counted
+from calib._util.text import counted, notebook_html, printable
 from calib.metrics.gates import Figures
+from calib.metrics.verdict import verdict_on
 
 _PAIRED = {
     "detections": "Detections",
@@ -23,6 +24,24 @@ def caption(results: Sequence[Figures]) -> str:
         how = "It ran on an engine." if engines == len(results) else "All but the engine are simulated."
     layout = f", with outputs read as {results[0]['layout']}" if "layout" in results[0] else ""
     return f"Evaluated on {counted(results[0]['samples'], 'sample')}{layout}. {how}"
+
+
+def figure_table(results: Sequence[Figures]) -> list[list[str]]:
+    """The headings and the rows. The float model has a column only if it has figures of its own."""
+    rows = list(figure_rows(results))
+    table = [["", "FP32", *(each["name"] for each in results)], *rows]
+    return table if any(row[1] for row in rows) else [[row[0], *row[2:]] for row in table]
+
+
+def notebook_summary(results: Sequence[Figures]) -> str:
+    """The verdicts over the figures, as HTML."""
+    import pandas as pd
+
+    (_, *names), *rows = figure_table(results)
+    frame = pd.DataFrame([row[1:] for row in rows], [row[0] for row in rows], [*map(printable, names)])
+    return notebook_html(
+        " ".join([*(verdict_on(each).headline for each in results), caption(results)]), frame
+    )
 
 
 def figure_rows(results: Sequence[Figures]) -> Iterator[list[str]]:
