@@ -167,4 +167,4 @@ def test_a_table_for_other_weights_is_judged_against_the_original(cli):
     assert own["sqnr_db"] > 30
     assert verdict(cli(*arguments, "other.onnx"))["command"] is None
     save_model("other.onnx", text.replace("y", "z"), w=weights(8, 5))
-    assert "inputs or outputs differ" in cli(*arguments, "other.onnx").err
+    assert "inputs or outputs of other.onnx differ" in cli(*arguments, "other.onnx").err
