@@ -101,7 +101,8 @@ def _defaults_without_a_type(stated: Settings) -> Settings:
     defaults = _DETR if "max_size" in stated else _STRETCH
     # These mean the same to every processor that has them.
     switches = dict.fromkeys(("rescale_offset", "include_top", "do_flip_channel_order"), False)
-    return defaults | switches | {"do_center_crop": crops, "do_normalize": "image_mean" in stated}
+    steps = {"do_resize": "size" in stated, "do_center_crop": crops, "do_normalize": "image_mean" in stated}
+    return defaults | switches | steps
 
 
 def _holds_text(value: object) -> bool:

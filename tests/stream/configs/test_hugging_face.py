@@ -127,6 +127,7 @@ def test_the_processor_itself_can_be_the_preprocessing(processor_of, images, kin
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
+        ({}, {}),
         ({"size": 224}, {"size": 224}),
         ({"do_flip_channel_order": True, "include_top": False, "size": 8}, {"size": 8, "bgr": True}),
         ({"size": 800, "max_size": 1333}, {"resize": "fit", "size": (800, 1333), "round_down": True}),
