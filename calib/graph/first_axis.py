@@ -5,7 +5,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from calib.graph.queries import FLOAT_TYPES, dimensions, downstream
+from calib.graph.queries import FLOAT_TYPES, computed_from, dimensions
 
 # "batch": its rows are samples. "mixed": its rows affect each other, or its name says that they are parts.
 # "pooled": they do, and no output has a row for each.
@@ -27,7 +27,7 @@ def first_axis(graph: ir.Graph, value: ir.Value) -> FirstAxis:
     is_dropped = len(leading) == len(graph.outputs) and shape[0] not in leading
     if shape[0]:
         return "pooled" if is_dropped else "unknown"
-    computed = downstream(graph, [value], lambda node: node.op_type not in ("Shape", "Size"))
+    computed = computed_from(graph, [value])
     if any(_joins_rows(each, name) for each in computed if each.dtype in FLOAT_TYPES):
         return "pooled" if is_dropped else "mixed"
     if _NAMES_OF_PARTS.search(name.lower()):

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from calib.graph.operators import Trait, has_trait
+
 FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE})
 
 
@@ -102,6 +104,11 @@ def downstream(
         if through(node) and not reached.isdisjoint(reads(node)):
             reached.update(writes(node))
     return reached
+
+
+def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """`sources` and all that depends on their values, and not merely on their shapes."""
+    return downstream(graph, sources, lambda node: not has_trait(node, Trait.MEASURES))
 
 
 def dimensions(value: ir.Value) -> tuple[int | None, ...] | None:

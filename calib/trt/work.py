@@ -1,6 +1,5 @@
 """How many multiply-adds each of a model's layers takes."""
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -9,9 +8,10 @@ import onnx_ir as ir
 
 from calib.audit.rules.graph import layer_name
 from calib.errors import CalibError
+from calib.graph.cost import multiply_add_count, sized_by
 from calib.graph.edits import Editor
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.queries import dimensions, name_of, operand
+from calib.graph.queries import dimensions, name_of
 from calib.model.model import Model
 from calib.model.ort_runner import OrtRunner
 from calib.trt.shapes import Shape, ShapeRange
@@ -23,7 +23,7 @@ def multiply_adds(model: Model, ranges: Mapping[str, ShapeRange]) -> dict[str, i
         node for node in model.ir.graph.all_nodes() if has_trait(node, Trait.LAYER | Trait.OPAQUE_LAYER)
     ]
     nodes = [node for node in layers if has_trait(node, Trait.LAYER) or operator(node) == "Attention"]
-    tensors = [value for node in nodes for value in _tensors(node) if value.graph is model.ir.graph]
+    tensors = [value for node in nodes for value in sized_by(node) if value.graph is model.ir.graph]
     stated = {name_of(value): dimensions(value) for value in tensors}
     # If the model cannot run, a dynamic first axis is taken for the batch, which scales all layers alike.
     shapes = {
@@ -36,23 +36,9 @@ def multiply_adds(model: Model, ranges: Mapping[str, ShapeRange]) -> dict[str, i
             shapes |= _shapes_in_a_run(model, [name for name in stated if name not in model.blocked], ranges)
     counts: dict[str, int | None] = dict.fromkeys(map(layer_name, layers))
     for node in nodes:
-        if all(found := [shapes.get(name_of(value), ()) for value in _tensors(node)]):
-            counts[layer_name(node)] = _count(node, *found)
+        if all(found := [shapes.get(name_of(value), ()) for value in sized_by(node)]):
+            counts[layer_name(node)] = multiply_add_count(node, *found)
     return counts
-
-
-def _tensors(node: ir.Node) -> tuple[ir.Value, ...]:
-    return operand(node, 0), operand(node, 1), node.outputs[0]
-
-
-def _count(node: ir.Node, first: Shape, second: Shape, result: Shape) -> int:
-    if node.op_type == "Conv":
-        return math.prod(result) * math.prod(second[1:])
-    if node.op_type == "ConvTranspose":
-        return math.prod(first) * math.prod(second[1:])
-    if node.op_type == "Attention":
-        return (math.prod(first) + math.prod(result)) * second[-2]
-    return math.prod(result) * first[0 if node.attributes.get_int("transA") else -1]
 
 
 def _shapes_in_a_run(model: Model, names: list[str], ranges: Mapping[str, ShapeRange]) -> dict[str, Shape]:

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.edits import Editor
-from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.operators import operator
 from calib.graph.patterns.attention import Attention
-from calib.graph.queries import constant, downstream, is_constant, name_of, operand
+from calib.graph.queries import computed_from, constant, is_constant, name_of, operand
 
 
 def can_move_guard(block: Attention) -> bool:
@@ -56,9 +56,7 @@ def _mask(block: Attention) -> ir.Value | None:
     add = operand(block.softmax, 0).producer()
     if add is None or add.graph is None or operator(add) != "Add":
         return None
-    from_scores = downstream(
-        add.graph, block.scores.outputs, lambda node: not has_trait(node, Trait.MEASURES)
-    )
+    from_scores = computed_from(add.graph, block.scores.outputs)
     return next((value for value in add.inputs if value not in from_scores), None)
 
 

@@ -1,12 +1,10 @@
 """What follows a model's last layers: a detector's head, nodes that pick among values, and plugins."""
 
-from collections.abc import Iterable
-
 import onnx
 import onnx_ir as ir
 
 from calib.graph.operators import Trait, has_trait
-from calib.graph.queries import FLOAT_TYPES, downstream, name_of, nodes_for, reads, writes
+from calib.graph.queries import FLOAT_TYPES, computed_from, downstream, name_of, nodes_for, reads, writes
 from calib.stats.head import find_head
 from calib.stats.records import Tensor
 
@@ -60,19 +58,14 @@ def before_head(graph: ir.Graph) -> list[str]:
 
 def reordered(graph: ir.Graph) -> frozenset[str]:
     """The tensors past a pick between layers, such as RT-DETR's choice of queries. Any noise may swap their rows."""
-    tail, noisy = set(after_layers(graph)), _values_from(graph, _layer_outputs(graph))
+    tail, noisy = set(after_layers(graph)), computed_from(graph, _layer_outputs(graph))
     picked = [
         value
         for node in graph
         if has_trait(node, Trait.PICKS) and node not in tail and not noisy.isdisjoint(reads(node))
         for value in writes(node)
     ]
-    return frozenset(map(name_of, _values_from(graph, picked)))
-
-
-def _values_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
-    """What depends on the values of `sources`, and not merely on their shapes."""
-    return downstream(graph, sources, lambda node: not has_trait(node, Trait.MEASURES))
+    return frozenset(map(name_of, computed_from(graph, picked)))
 
 
 def _layer_outputs(graph: ir.Graph) -> list[ir.Value]:
@@ -86,6 +79,6 @@ def _float_data(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that depend on the inputs' values, and may be float."""
     return {
         value
-        for value in _values_from(graph, graph.inputs)
+        for value in computed_from(graph, graph.inputs)
         if value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES)
     }
