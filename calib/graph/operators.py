@@ -18,7 +18,7 @@ class Trait(Flag):
     # Its output holds only values of its inputs, so they can all share one scale.
     SELECTS = auto()
     AVERAGES = auto()
-    # f(g x) = g f(x) for every positive gain g a channel.
+    # f(g x) = g f(x) for every positive per-channel gain g.
     HOMOGENEOUS = auto()
     # A small change of its input can swap whole rows of its output.
     PICKS = auto()

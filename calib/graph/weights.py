@@ -14,7 +14,7 @@ def channel_peaks(weights: np.ndarray, axis: int) -> np.ndarray:
 
 
 def has_plain_weights(node: ir.Node) -> bool:
-    """Whether `node` is its first input times constant weights, plus at most a constant a channel."""
+    """Whether `node` is its first input times constant weights, plus at most one constant per channel."""
     op = operator(node)
     if not has_trait(node, Trait.LAYER) or not is_constant(node.inputs[1]):
         return False

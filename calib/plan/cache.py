@@ -18,7 +18,7 @@ from calib.table.scale import range_of
 def place_as_cache(model: Model, layers: Sequence[Layer], scales: Mapping[str, float]) -> Plan:
     """Unlike a Q/DQ model, a cache rounds each tensor that reaches memory, and for all of its readers.
 
-    A layer needs lines on both sides, unless it writes an output of the model, which it does in float.
+    A layer needs scales for its input and its output, unless it writes an output of the model, which it does in float.
     """
     chains = fused_chains(model.ir.graph)
     stored = _stored_tensors(model, chains, scales)
@@ -40,7 +40,7 @@ def place_as_cache(model: Model, layers: Sequence[Layer], scales: Mapping[str, f
 def _stored_tensors(
     model: Model, chains: Mapping[str, Sequence[str]], scales: Mapping[str, float]
 ) -> dict[str, None]:
-    """The tensors that survive fusion, and have a line."""
+    """The tensors that survive fusion, and have a scale."""
     fused = {name for chain in chains.values() for name in chain[:-1]}
     ends = {chain[-1] for first, chain in chains.items() if has_trait(node_of(model, first), Trait.LAYER)}
     for name in model.outputs:

@@ -16,6 +16,7 @@ from calib.table.scale import SMALLEST_NORMAL, range_of
 
 # Sharing a scale saves a kernel, which is not worth more than two bits.
 _MOST_COARSENING = 4
+_FIXED_GUARD = "it checks for NaN after its Softmax, and its mask is not applied by an Add"
 
 
 def place(
@@ -56,9 +57,7 @@ def with_attention_obstacles(
     obstacles = {}
     for block in find_attention(model.ir.graph):
         sizes = [shapes.get(name_of(value)) or dimensions(value) for value in block.operands]
-        cause = (
-            why_unfused(block, format.attention, sizes) if can_move_guard(block) else "its mask is not added"
-        )
+        cause = why_unfused(block, format.attention, sizes) if can_move_guard(block) else _FIXED_GUARD
         if cause:
             obstacles[block.softmax.outputs[0].name] = (
                 f"TensorRT cannot fuse its attention block in {format}, as {cause}"

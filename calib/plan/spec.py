@@ -27,7 +27,7 @@ class NumberFormat:
     round: Callable[[np.ndarray], np.ndarray]
     # Whether its steps are all alike. Only then does a narrower range buy precision.
     is_uniform: bool
-    # The first opset whose Q/DQ nodes take it with a scale a channel.
+    # The first opset whose Q/DQ nodes take it with per-channel scales.
     opset: int
     attention: Kernels
 

@@ -69,7 +69,7 @@ class Columns:
         if len(best) > 1:
             return None, (
                 f"{source} has several columns that could be the label. Its columns are {self.listed()}. "
-                "Give the right one, and no other, the title 'label'."
+                "Rename the label column to 'label', and remove other columns with a title like it."
             )
         return best[0] if best else None, None
 

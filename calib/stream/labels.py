@@ -64,7 +64,7 @@ class Labels:
                     return label
                 break
         raise CalibError(
-            f"{self._source} has no label for {sample.name}. Each line needs a name, and then only its label."
+            f"{self._source} has no label for {sample.name}. Add a line with its name and label."
         )
 
     def _is_renamed(self, folder: Sequence[str], candidates: Collection[str]) -> bool:

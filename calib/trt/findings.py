@@ -34,7 +34,8 @@ def _check_precisions(engine: "Explanation") -> Iterator[Finding]:
         sentences = []
         if share:
             sentences.append(
-                f"{percent(share)} of the multiply-adds are not quantized, above all in '{heaviest[0].name}'."
+                f"{percent(share)} of the multiply-adds are not quantized. "
+                f"The largest float layer is '{heaviest[0].name}'."
             )
         # A recurrent layer, whose work is not counted, can be nearly all of a model's.
         if uncounted := [each.name for each in heaviest if not each.multiply_adds]:
@@ -45,7 +46,7 @@ def _check_precisions(engine: "Explanation") -> Iterator[Finding]:
             None,
             " ".join(sentences),
             "`calib lint` gives the reasons, for a Q/DQ model or for a table with --model. With a table, "
-            "TensorRT also keeps a layer in float where it timed that as faster.",
+            "TensorRT also keeps a layer in float if that kernel measured faster.",
         )
 
 

@@ -59,8 +59,8 @@ def _inputs(build: Build) -> tuple[str, str | None, list[str]]:
         return exported, None, ["calib", "export", model, origin.source, "-o", exported, *fp16]
     if layers := wrapped_layers(table, build.model):
         warn(
-            f"{origin.source} has no lines for the tensors that the parser adds around {some(layers, 3)}, so "
-            "trtexec may run those in float. `calib build` on the target adds the lines."
+            f"{origin.source} has no scales for the tensors that the parser adds around {some(layers, 3)}, so "
+            "trtexec may run those in float. `calib build` on the target adds the scales."
         )
     if origin.verbatim is not None and table.header == make_header(release.version):
         return model, origin.source, []

@@ -73,7 +73,7 @@ def find_layers(graph: ir.Graph) -> list[Layer]:
                 )
             )
         elif _is_opaque(node):
-            reason = f"it is one {node.op_type} node, and Q/DQ nodes need a Conv, Gemm or MatMul to go around"
+            reason = f"it is one {node.op_type} node, with no separate Conv, Gemm or MatMul to quantize"
             is_attention = node.op_type == "Attention"
             layers.append(
                 Layer(*_names(node), obstacle=reason, block=_names(node)[1] if is_attention else None)
