@@ -95,4 +95,4 @@ def requirements(*, fp8: bool, fp16: bool) -> str | None:
     needs = f"The model needs TensorRT {dotted(first)} or later"
     if fp8:
         return f"{needs}, and a GPU of compute capability {FP8_COMPUTE_CAPABILITY / 10} or later."
-    return f"{needs}. For an earlier one: {feature.remedy}"
+    return f"{needs}. For an earlier version, {feature.remedy[0].lower()}{feature.remedy[1:]}"

@@ -9,14 +9,14 @@ from calib._util.files import PathLike
 from calib.errors import CalibError
 from calib.runtime.tensorrt.bindings import release_of
 from calib.runtime.tensorrt.log import Transcript, logger_for, new_transcript
-from calib.table.targets import FP8_COMPUTE_CAPABILITY, Feature
+from calib.table.targets import FP8_COMPUTE_CAPABILITY
 from calib.trt.creators import load_libraries
 
 _REMEDIES = {
     "plugin not found": "Name the library that holds the plugin with --plugin-library.",
     "fp32 gemm is not supported": "Add --fp16.",
     "fp8": f"FP8 needs a GPU of compute capability {FP8_COMPUTE_CAPABILITY / 10} or later. "
-    f"For another GPU: {Feature.FP8.remedy}",
+    "For another GPU, export the model with --precision int8.",
     "zero point": "`calib lint` on the model says what to change.",
     "quantiz": "`calib lint` on the model says what to change.",
 }

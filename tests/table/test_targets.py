@@ -30,5 +30,5 @@ def test_tensorrt_rtx_has_its_own_version_numbers():
 
 def test_only_fp8_and_float16_models_have_requirements():
     assert requirements(fp8=False, fp16=False) is None
-    assert "TensorRT 9 or later. For an earlier one" in requirements(fp8=False, fp16=True)
+    assert "TensorRT 9 or later. For an earlier version, export" in requirements(fp8=False, fp16=True)
     assert "compute capability 8.9 or later" in requirements(fp8=True, fp16=True)
