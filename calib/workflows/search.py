@@ -61,8 +61,9 @@ class Step:
 class Search:
     """`trials` has the name and the score of every step that was tried. The models of those that lost are freed."""
 
-    def __init__(self, prepared: Prepared, context: Context) -> None:
-        self._prepared, self._context = prepared, context
+    def __init__(self, prepared: Prepared, context: Context, max_drop: float | None) -> None:
+        self._prepared, self._context, self._max_drop = prepared, context, max_drop
+        self._best_to_meet: Step | None = None
         self.trials: list[tuple[str, Score]] = []
 
     def best_plain(self, plans: Mapping[str, Plan]) -> Step:
@@ -82,21 +83,21 @@ class Search:
         prober = Prober(self._prepared.model, context.objective, context.data)
         return prober.loss(winner.candidate.plan) < prober.loss(rival.candidate.plan)
 
-    def improved(self, start: Step, max_float: int | None, max_drop: float | None) -> Step:
+    def improved(self, start: Step, max_float: int | None) -> Step:
         """The most accurate result; but first, with `max_drop`, one that meets it with few layers in float."""
         ranged = self._through(start, ON_ACTIVATIONS)
-        if max_drop is None:
+        if (max_drop := self._max_drop) is None:
             return self._finished(ranged, self._ranking(ranged, max_float or 0))
         before = len(self.trials)
         result = self._finished(ranged, [])
-        if meeting := result.last_to_meet(max_drop):
+        if meeting := result.last_to_meet(max_drop) or self._best_to_meet:
             return meeting
         ranking = self._ranking(ranged, len(start.candidate.plan.layers) if max_float is None else max_float)
         count = self._fewest(ranged.candidate, ranking, max_drop)
         while count:
             del self.trials[before:]
             result = self._finished(ranged, ranking[:count])
-            if meeting := result.last_to_meet(max_drop):
+            if meeting := result.last_to_meet(max_drop) or self._best_to_meet:
                 return meeting
             count = min(2 * count, len(ranking)) if count < len(ranking) else 0
         return result
@@ -158,4 +159,9 @@ class Search:
     def _scored(self, name: str, candidate: Candidate, previous: Step | None) -> Step:
         score = self._context.validation.score(simulated(candidate.model, candidate.plan))
         self.trials.append((name, score))
-        return Step(name, candidate, score, previous)
+        step, best = Step(name, candidate, score, previous), self._best_to_meet
+        # A step that loses on noise may still be the only one to meet the limit without more float layers.
+        meets = self._max_drop is not None and score.meets(self._max_drop)
+        if meets and (best is None or score.losses.sum() < best.score.losses.sum()):
+            self._best_to_meet = step
+        return step

@@ -120,20 +120,20 @@ def tune(
     statistics = statistics_of(original, chosen, fitting)
     tables = {method: statistics.table(method, quantize_head=True) for method in METHODS}
     begin_stage("plain methods")
-    search = Search(prepared, context)
+    search = Search(prepared, context, max_drop)
     # In a floating-point format, clipping buys no precision.
     methods = METHODS if format.is_uniform else ["minmax"]
     plain = search.best_plain(
         {each: place(prepared.model, prepared.layers, tables[each], exclusions, format) for each in methods}
     )
     _check_start(original, plain, max_drop, has_labels=labels is not None)
-    final = search.improved(plain, max_float, max_drop)
+    final = search.improved(plain, max_float)
 
     plan = final.candidate.plan
     quantized = assemble(final.candidate.model, plan, format, prepared.reference, tables["minmax"], fp16=fp16)
     score = validation.score(runnable(quantized)) if fp16 else final.score
     begin_stage("table")
-    start = tables[plain.name if format.is_uniform else "mse"]
+    start = tables[final.lineage[0].name if format.is_uniform else "mse"]
     table, table_score = tuned_table(prepared, start, plan, exclusions, statistics, context)
     if needs := requirements(fp8=format is FP8, fp16=fp16):
         notify(needs, expected=True)

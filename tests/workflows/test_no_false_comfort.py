@@ -1,5 +1,7 @@
 """Cases in which a figure or a gate could look good without being so."""
 
+from itertools import takewhile
+
 import numpy as np
 import pytest
 
@@ -43,7 +45,7 @@ def test_nan_from_the_float_model_is_not_agreement(tmp_path, samples):
 
 def test_a_qdq_model_with_other_classes_is_refused(tmp_path, samples):
     other = dense(tmp_path / "other.onnx", classes=3)
-    with pytest.raises(CalibError, match="outputs differ"):
+    with pytest.raises(CalibError, match=r"outputs of .* differ"):
         calib.evaluate(dense(tmp_path / "m.onnx"), calib.export(other, minmax(other, samples)), samples)
 
 
@@ -99,7 +101,8 @@ def test_what_overflows_float16_stays_float32_and_tune_judges_what_it_writes(tmp
 def test_tune_takes_the_fewest_float_layers_that_meet_the_drop(tmp_path, seed):
     figures = calib.tune(dense(tmp_path / "m.onnx"), gaussian(200, 8, seed=seed), max_drop=0).to_dict()
     assert figures["met"] == any(step["drop"] == 0 for step in figures["steps"])
-    if any(step["drop"] == 0 for step in figures["steps"][:6]):
+    all_quantized = takewhile(lambda step: step["step"] != "float layers", figures["steps"])
+    if any(step["drop"] == 0 for step in all_quantized):
         assert not figures["float_layers"]
 
 
