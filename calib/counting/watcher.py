@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from calib.counting.blocked_layout import optimised
 from calib.errors import CalibError, notify
 from calib.graph.liveness import Liveness
-from calib.graph.queries import name_of, nodes_for
+from calib.graph.queries import name_of, nodes_for, writes
 from calib.graph.shapes import tensor_sizes
 from calib.model.inputs import Feeds
 from calib.model.model import Model
@@ -39,6 +39,7 @@ class Watcher:
         self._names: dict[str, list[str]] = defaultdict(list)
         for name, alias in aliases.items():
             self._names[alias].append(name)
+        self._not_arrays = {name for name, value in model.values.items() if not _is_array(value)}
         self._planning, self._planned_for = Lock(), -1
 
     def tensors(self, feeds: Feeds) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -69,7 +70,7 @@ class Watcher:
         if is_optimised:
             # Cutting a graph that is already optimised cannot change a bit of its values.
             budget = min(budget, _STAGE_BYTES)
-        cuts = _cuts(self._model.ir.graph, sizes, budget)
+        cuts = _cuts(self._model.ir.graph, sizes, budget, self._not_arrays)
         return OrtRunner(
             self._model, list(self._names), cuts=cuts, optimise=not is_optimised
         ), BoundedSemaphore(lanes)
@@ -83,19 +84,31 @@ def _can_be_optimised_ahead(model: Model, tensors: list[str]) -> bool:
     )
 
 
-def _cuts(graph: ir.Graph, sizes: Mapping[str, int], budget: int) -> set[ir.Node]:
+def _cuts(graph: ir.Graph, sizes: Mapping[str, int], budget: int, not_arrays: set[str]) -> set[ir.Node]:
     """The nodes at which a new stage must begin, for each stage's watched tensors to fit the budget."""
     nodes = nodes_for(graph, (value for each in graph for value in each.outputs if value.name in sizes))
     # A stage does not know its inputs' shapes, and the runtime cannot load such a Resize without them.
     first = max((index + 1 for index, node in enumerate(nodes) if _resizes_weights(node)), default=0)
-    cuts, held = set(), 0
+    # Stages hand their tensors over as NumPy arrays, so none may begin while any other kind is needed.
+    liveness = Liveness.of_nodes(nodes)
+    cuts, held, pending = set(), 0, set[str]()
     for index, node in enumerate(nodes):
         size = sum(sizes.get(name_of(value), 0) for value in node.outputs)
-        if held and size and held + size > budget and index >= first:
+        if held and size and held + size > budget and index >= first and not pending:
             cuts.add(node)
             held = 0
         held += size
+        pending |= not_arrays.intersection(map(name_of, writes(node)))
+        pending.difference_update(liveness.freed_after(index))
     return cuts
+
+
+def _is_array(value: ir.Value) -> bool:
+    """Not a sequence, an optional, or of a type that NumPy lacks, such as bfloat16."""
+    if value.type is None:
+        maker = value.producer()
+        return not (maker and any(word in maker.op_type for word in ("Sequence", "Optional")))
+    return isinstance(value.type, ir.TensorType) and value.type.dtype < ir.DataType.BFLOAT16
 
 
 def _resizes_weights(node: ir.Node) -> bool:

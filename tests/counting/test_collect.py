@@ -103,6 +103,21 @@ def test_resized_position_embeddings_can_be_counted_in_stages(tmp_path):
     assert calib.collect(path, images, threads=1, memory=1).histograms == plainly_counted(path, images)
 
 
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize(
+    ("there", "back"),
+    [("SplitToSequence<axis=1>", "ConcatFromSequence<axis=1>"), ("Cast<to=16>", "Cast<to=1>")],
+    ids=["sequence", "bfloat16"],
+)
+def test_no_stage_begins_while_a_value_that_is_not_an_array_is_needed(tmp_path, there, back):
+    text = f"""g (float[N, 3, 4] x) => (float[N, 3, 4] y) {{
+        a = Sin(x)  kept = {there}(a)  b = Cos(a)  c = Exp(b)  d = {back}(kept)  e = Add(c, d)  y = Tanh(e)
+    }}"""
+    path, samples = save_model(tmp_path / "m.onnx", text), gaussian(3, 3, 4)
+    staged = calib.collect(path, samples, threads=1, memory=1)
+    assert staged.histograms == calib.collect(path, samples).histograms
+
+
 def test_large_weights_are_the_same_whether_shared_reordered_or_copied(tmp_path):
     text = (
         "g (float[N, 64, 8, 8] x) => (float[N, 8] y) { a = Conv(x, w1)  b = Flatten(a)  y = MatMul(b, w2) }"
