@@ -2,10 +2,10 @@
 
 ResNet-50 and DINOv2-small have random weights, so their times are meaningful and their accuracy is not.
 
-Usage: python benchmarks/gpu_tune.py IMAGES      (DINOv2 needs transformers)
+Usage: python benchmarks/gpu_tune.py IMAGES [--models NAME ...] [--samples N]      (DINOv2 needs transformers)
 """
 
-import sys
+import argparse
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ import calib
 from calib.runtime.cuda.opening import open_context
 
 DEVICES = ("cuda", "cpu")
+NAMES = ("resnet50", "efficientnet_lite0", "dinov2")
+RANDOM_NETWORKS = {"resnet50": resnet50, "dinov2": Dinov2}
 
 
 def timed(job: Callable[..., Any], device: str) -> tuple[float, Any]:
@@ -28,8 +30,13 @@ def timed(job: Callable[..., Any], device: str) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def rows(name: str, model: Path, images: Path, preprocess: calib.Preprocess) -> Iterator[tuple[str, ...]]:
-    stream, few = (calib.BatchStream(images, preprocess=preprocess, samples=count) for count in (None, 32))
+def rows(name: str, folder: Path, images: Path, samples: int) -> Iterator[tuple[str, ...]]:
+    if name in RANDOM_NETWORKS:
+        model, scaling = export(RANDOM_NETWORKS[name](), folder / f"{name}.onnx"), {}
+    else:
+        model, scaling = MODELS / f"{name}.onnx", {"mean": 127 / 255, "std": 128 / 255}
+    preprocess = calib.Preprocess.preset("imagenet", **scaling)
+    stream, few = (calib.BatchStream(images, preprocess=preprocess, samples=count) for count in (samples, 32))
     for device in DEVICES:  # Starts each of them.
         table = calib.collect(model, few, device=device).table("mse")
     jobs: dict[str, Callable[..., Any]] = {
@@ -43,20 +50,21 @@ def rows(name: str, model: Path, images: Path, preprocess: calib.Preprocess) -> 
         yield name, f"`{title}`", f"{gpu:.1f}", f"{cpu:.1f}", f"{gpu / cpu:.2f}", sqnr
 
 
-def main(images: Path) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("images", type=Path)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--samples", type=int, default=500)
+    given = parser.parse_args()
     print(f"{open_context().name}, {machine()}")
-    imagenet = partial(calib.Preprocess.preset, "imagenet")
     with tempfile.TemporaryDirectory() as folder:
-        models = {
-            "ResNet-50": (export(resnet50(), Path(folder, "resnet50.onnx")), imagenet()),
-            "Lite0": (MODELS / "efficientnet_lite0.onnx", imagenet(mean=127 / 255, std=128 / 255)),
-            "DINOv2-small": (export(Dinov2(), Path(folder, "dinov2.onnx")), imagenet()),
-        }
         print_table(
             ["Model", "Job", "GPU, s", "CPU, s", "Ratio", "SQNR on each, dB"],
-            (row for name, (model, recipe) in models.items() for row in rows(name, model, images, recipe)),
+            (row for name in given.models for row in rows(name, Path(folder), given.images, given.samples)),
         )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()
