@@ -10,6 +10,8 @@ from pathlib import Path
 from calib._util.heap import trim_heap
 
 _ASSUMED_MEMORY = 8 * 2**30
+# Python 3.12 starts with a few hundred frozen objects. A program that calls `gc.freeze` has many thousands.
+_FROZEN_BY_PYTHON = 2000
 
 
 def usable_cores() -> int:
@@ -39,6 +41,10 @@ def _control_group_limits(name: str) -> list[tuple[int, ...]]:
 @contextmanager
 def quick_collections() -> Iterator[None]:
     """Hide from the garbage collector all that exists already. Walking the imported modules takes 0.1 s each time."""
+    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        # The host program has frozen objects of its own, and unfreezing is all or nothing.
+        yield
+        return
     gc.freeze()
     try:
         yield
