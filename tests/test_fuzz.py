@@ -12,7 +12,8 @@ edits = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), pieces), min_size
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_reader_accepts_its_seeds_and_raises_only_our_error_on_their_mutations(target, tmp_path):
+def test_a_reader_accepts_its_seeds_and_raises_only_our_error_on_their_mutations(target, tmp_path, caplog):
+    caplog.set_level("ERROR", "calib")  # Notices can quote bytes that xdist cannot pass between processes.
     if target == "text":
         require("tokenizers")
     seeds = TARGETS[target][1]

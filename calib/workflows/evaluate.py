@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from calib._util.text import counted, notebook_html, some
+from calib._util.text import counted, some
 from calib.errors import CalibError, notify
 from calib.metrics.layouts.decoded import Decode
 from calib.metrics.rules import DEFAULT_CONFIDENCE, Labels, Metric, Rules, labelled
+from calib.metrics.scores import notebook_summary
 from calib.model.load import ModelLike, load_model
 from calib.model.model import Model
 from calib.model.plugins import Plugins
@@ -71,10 +72,7 @@ class Evaluation:
         return f"<Evaluation on {counted(self._results[0]['samples'], 'sample')}: {figures}>"
 
     def _repr_html_(self) -> str:
-        frame = self.to_frame()
-        return notebook_html(
-            "Simulated INT8 against FP32", frame.loc[:, ~frame.columns.str.endswith("_interval")]
-        )
+        return notebook_summary(self._results)
 
 
 @quick_collections()

@@ -17,7 +17,7 @@ def test_a_search_that_is_cut_short_leaves_the_old_files(cli, command, tmp_path,
     def fail(*_, **__):
         raise stop
 
-    monkeypatch.setattr("calib.algorithms.gptq.cholesky", fail)
+    monkeypatch.setattr("calib.runtime.device.Device.cholesky", fail)
     before = set(tmp_path.iterdir())
     outcome = cli(*command, "--device", "cpu")
     assert outcome.code > 1

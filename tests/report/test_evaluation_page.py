@@ -131,9 +131,7 @@ def test_tunes_page_has_its_steps_its_float_layers_and_the_held_out_figures(repo
     np.save("x.npy", images)
     found, page = report("tune", net, "x.npy", "-o", "t", "--export", "q.onnx", "--exclude", "stem")
     assert page.text_content(".lead").startswith(f"Evaluated on {found['samples_held_out']} samples")
-    assert figure_row(page, "Logit SQNR") == [
-        f"{found[key]:.1f} dB" for key in ("sqnr_db", "table_sqnr_db")
-    ]
+    assert figure_row(page, "Logit SQNR") == [f"{found[key]:.1f} dB" for key in ("sqnr_db", "table_sqnr_db")]
     assert names(page, "steps") == [each["step"] for each in found["steps"]]
     gains = zip(column(page, "steps", "gain"), column(page, "steps", "kept in"), strict=True)
     gained = sum(float(gain) for gain, kept in gains if kept)

@@ -139,7 +139,7 @@ def test_mistakes_are_named(net, table, images, tmp_path, arguments, message):
 
 
 def test_a_model_of_another_graph_or_without_qdq_is_noticed(net, images, tmp_path):
-    with pytest.raises(calib.CalibError, match="inputs or outputs differ"):
+    with pytest.raises(calib.CalibError, match=r"inputs or outputs of .* differ"):
         calib.evaluate(net, attention(tmp_path / "m.onnx"), images)
     with pytest.warns(calib.CalibWarning, match="has no Q/DQ nodes"):
         assert calib.evaluate(net, net, images).sqnr_db == np.inf

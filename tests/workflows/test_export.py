@@ -171,7 +171,7 @@ def test_an_all_zero_filter_gets_a_positive_scale_and_a_note(tmp_path, caplog):
             (scales > 0).all()
             for _, scales, _ in quantizers(calib.export(path, calib.Table({"x": 1}), fp16=fp16)).values()
         )
-    assert "1 filter to the floor" in caplog.text
+    assert "1 filter with all weights at or near zero" in caplog.text
     assert "'dead'" in caplog.text
 
 

@@ -218,7 +218,7 @@ def test_a_method_that_clips_what_the_few_held_out_samples_lack_is_not_chosen(tm
 def test_mistakes_are_named_before_the_search(net, images, tmp_path):
     with pytest.raises(calib.CalibError, match="--max-drop has nothing to measure"):
         calib.tune(attention(tmp_path / "m.onnx"), sentences(100), max_drop=0.01)
-    with pytest.raises(calib.CalibError, match="no layer is left"):
+    with pytest.raises(calib.CalibError, match="is left to quantize"):
         calib.tune(net, images, exclude="*")
     for data, arguments, message in (
         (images[:3], {}, "3 samples, too few"),

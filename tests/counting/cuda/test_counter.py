@@ -183,7 +183,7 @@ def test_memory_that_really_runs_out(cuda, tmp_path, caplog):
     allowed = torch.cuda.memory_reserved() + 300 * 2**20
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
-        assert_same_on_both(model, [gaussian(100, 4)])
+        assert_same_on_both(model, calib.BatchStream([gaussian(100, 4)], 64))  # 1 GiB of activations.
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "ran out of memory" in caplog.text
