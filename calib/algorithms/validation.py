@@ -32,16 +32,16 @@ _LARGE_BYTES = 2**23
 
 @dataclass(frozen=True)
 class Score:
-    """`card` has the task's figures, and `losses` each batch's share of the objective."""
+    """`scorecard` has the task's figures, and `losses` each batch's share of the objective."""
 
     sqnr_db: float
-    card: Scorecard
+    scorecard: Scorecard
     losses: np.ndarray
 
     @cached_property
     def figures(self) -> dict[str, Any]:
         """`drop` is the loss of accuracy or, with no labels, the share of the float model's answers that change."""
-        figures = self.card.figures()
+        figures = self.scorecard.figures()
         agreement = figures["agreement"]
         drop = figures.get("drop", None if agreement is None else 1 - agreement)
         return {"sqnr_db": self.sqnr_db, "agreement": agreement, "drop": drop}

@@ -10,8 +10,16 @@ import onnx_ir
 from onnx_ir import Node, Value
 
 from calib.graph.first_axis import first_axis
-from calib.graph.operators import Trait, has_trait
-from calib.graph.queries import FLOAT_TYPES, bodies, dimensions, downstream, label, name_of, writes
+from calib.graph.queries import (
+    FLOAT_TYPES,
+    bodies,
+    computed_from,
+    dimensions,
+    downstream,
+    label,
+    name_of,
+    writes,
+)
 from calib.model.inputs import InputSpec, fixed_batch
 from calib.model.plugins import Reference, is_native
 
@@ -90,7 +98,7 @@ class Model:
     def shape_tensors(self) -> frozenset[str]:
         """Tensors that need no line: integers, and whatever follows from shapes alone."""
         graph = self.ir.graph
-        from_data = downstream(graph, graph.inputs, lambda node: not has_trait(node, Trait.MEASURES))
+        from_data = computed_from(graph, graph.inputs)
         return frozenset(
             name
             for name, value in self.values.items()

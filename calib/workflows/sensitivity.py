@@ -11,9 +11,10 @@ from calib._util.text import counted, notebook_html
 from calib.algorithms.probe import Prober
 from calib.algorithms.validation import Validation
 from calib.errors import CalibError
+from calib.graph.cost import multiply_add_count, sized_by
 from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.layers import Layer
-from calib.graph.queries import name_of, operand
+from calib.graph.queries import name_of
 from calib.metrics.layouts.decoded import Decode
 from calib.metrics.rules import Rules, labelled
 from calib.metrics.sqnr import decibels
@@ -131,11 +132,9 @@ def count_macs(device: Device, model: Model, layers: Sequence[Layer], batch: Bat
     nodes = {
         layer.name: node_of(model, layer.output)
         for layer in layers
-        if layer.inputs and layer.output not in model.blocked
+        if (layer.inputs or layer.block) and layer.output not in model.blocked
     }
-    values = [
-        value for node in nodes.values() for value in (operand(node, 0), operand(node, 1), node.outputs[0])
-    ]
+    values = [value for node in nodes.values() for value in sized_by(node)]
     shapes = {
         name_of(value): value.const_value.shape.numpy() for value in values if value.const_value is not None
     }
@@ -145,12 +144,7 @@ def count_macs(device: Device, model: Model, layers: Sequence[Layer], batch: Bat
     }
     macs = dict.fromkeys((layer.name for layer in layers), 0)
     for name, node in nodes.items():
-        first, second, result = (
-            shapes[name_of(value)] for value in (operand(node, 0), operand(node, 1), node.outputs[0])
+        macs[name] = (
+            multiply_add_count(node, *(shapes[name_of(each)] for each in sized_by(node))) // batch.size
         )
-        if node.op_type in ("Gemm", "MatMul"):
-            total = math.prod(result) * first[0 if node.attributes.get_int("transA", 0) else -1]
-        else:
-            total = math.prod(result if node.op_type == "Conv" else first) * math.prod(second[1:])
-        macs[name] = total // batch.size
     return macs

@@ -191,7 +191,7 @@ def _check_start(model: Model, plain: Step, max_drop: float | None, *, has_label
             f"--max-drop has nothing to measure, because the outputs of {model.name} hold no classes or detections. "
             "Check the preprocessing, pass --task or --metric, or use --max-float."
         )
-    if max_drop is not None and has_labels and "drop" not in plain.score.card.figures():
+    if max_drop is not None and has_labels and "drop" not in plain.score.scorecard.figures():
         raise CalibError(
             f"The outputs of {model.name} cannot be scored against these labels. Check the labels and --task."
         )

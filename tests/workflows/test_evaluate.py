@@ -62,11 +62,11 @@ def test_tables_and_models_stand_side_by_side(net, table, coarse, images, tmp_pa
 
 
 def test_only_the_cache_feels_a_tensor_that_no_layer_reads(net, table, images):
-    spoilt = table.with_ranges({"r": 0.01})
+    ruined = table.with_ranges({"r": 0.01})
     assert (
-        calib.evaluate(net, spoilt, images).sqnr_db
+        calib.evaluate(net, ruined, images).sqnr_db
         < 10
-        < calib.evaluate(net, spoilt, images, simulate="qdq").sqnr_db
+        < calib.evaluate(net, ruined, images, simulate="qdq").sqnr_db
     )
 
 

@@ -7,12 +7,12 @@ from tests.graphs import attention, minmax, sentences
 
 
 def test_the_costly_layer_leads_and_its_figure_is_that_of_quantizing_it_alone(net, table, images):
-    spoilt = table.with_ranges({"a": 300})
-    frame = calib.sensitivity(net, spoilt, images[:16]).to_frame().set_index("layer")
+    ruined = table.with_ranges({"a": 300})
+    frame = calib.sensitivity(net, ruined, images[:16]).to_frame().set_index("layer")
     assert frame.index[0] == "second"
     assert frame.activations_sqnr_db["second"] < frame.weights_sqnr_db["second"] - 15
     for name, row in frame.iterrows():
-        alone = calib.export(net, spoilt, exclude=[other for other in frame.index if other != name])
+        alone = calib.export(net, ruined, exclude=[other for other in frame.index if other != name])
         both = -10 * np.log10(10 ** (-row.weights_sqnr_db / 10) + 10 ** (-row.activations_sqnr_db / 10))
         assert calib.evaluate(net, alone, images[:16]).sqnr_db == pytest.approx(both, abs=1.5)
     assert frame.macs.to_dict() == {

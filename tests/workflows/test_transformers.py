@@ -76,6 +76,10 @@ def test_opset_23s_attention_is_listed_and_its_neighbours_are_quantized(tmp_path
     exported = calib.export(path, minmax(path, x), fp16=True)
     assert (exported.int8_layers, list(exported.float_layers)) == (("first", "last"), ["block"])
     assert sqnr(run(path, x=x[:1])["y"], run(exported, x=x[:1])["y"]) > 25
+    attention, linear = 2 * 6 * 6 * 32, 6 * 32 * 32
+    assert calib.tune(path, gaussian(100, 6, 32)).to_dict()["float_macs_share"] == attention / (
+        attention + 2 * linear
+    )
 
 
 def test_smoothing_folds_where_it_can_and_else_adds_a_mul(model, tuned):
