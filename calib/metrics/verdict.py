@@ -52,6 +52,8 @@ def verdict_on(figures: Figures, *, misses_a_gate: bool = False) -> Verdict:
         )
         grade, loss, accuracy = _against_labels(figures)
         grade, evidence = (POOR, f"{accuracy} {evidence}") if is_ruined else (grade, accuracy)
+    elif grade == GOOD:
+        evidence += _doubt(figures)
     if grade != GOOD and _may_be_chance(figures):
         evidence += f" On {counted(figures['samples'], 'sample')}, that may be chance."
         return Verdict(FAIR, f"{name} may lose some accuracy.", evidence, loss, is_sure=misses_a_gate)
@@ -121,6 +123,17 @@ def _against_float(figures: Figures) -> tuple[str, float, str]:
         return _grade(loss, _MAP_AGAINST_FLOAT), loss, text
     text = f"This is based only on an SQNR of {figures['sqnr_db']:.1f} dB, which cannot show every loss of accuracy."
     return _grade(-figures["sqnr_db"], _NOISE_DB), -figures["sqnr_db"], text
+
+
+def _doubt(figures: Figures) -> str:
+    """A sentence for a good grade that rests on too few unlabelled samples, or else nothing."""
+    samples = counted(figures["samples"], "sample")
+    if figures["task"] == "classify":
+        if (most := 1 - figures["agreement_interval"][0]) > _ANSWERS_CHANGED[0]:
+            return f" On {samples}, a change of {most:.1%} cannot be ruled out."
+    elif (interval := figures.get("map_agreement_interval")) and 1 - interval[0] > _MAP_AGAINST_FLOAT[0]:
+        return f" On {samples}, an mAP as low as {interval[0]:.1%} cannot be ruled out."
+    return ""
 
 
 def _may_be_chance(figures: Figures) -> bool:

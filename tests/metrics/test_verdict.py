@@ -41,7 +41,7 @@ def classifier(exact, rounded, interval, agreement=0.97):
         (classifier(0.8, 0.7, (-0.05, 0.25)), "fair", "may be chance"),
         ({"task": "classify", "agreement": 0.85, "agreement_interval": (0.6, 0.97)}, "fair", "may be chance"),
         ({"task": "classify", "agreement": 0.85, "agreement_interval": (0.8, 0.9)}, "poor", "changes 15.0%"),
-        ({"task": "classify", "agreement": 0.99}, "good", "changes 1.0%"),
+        ({"task": "classify", **share("agreement", 99, 100)}, "good", "changes 1.0%"),
         ({"task": "detect", "agreement": 0.9, "map_agreement": 0.85}, "fair", "85.0% mAP against them"),
         ({"task": "detect", "detections_fp32": 0}, "poor", "finds nothing"),
         ({"task": "embed", "cosine": 0.9, "agreement": 0.5}, "poor", "50.0% of the samples keep"),
@@ -59,6 +59,29 @@ def test_the_verdict_follows_the_best_evidence(figures, grade, words):
     verdict = verdict_on(PLAIN | figures)
     assert verdict.grade == grade
     assert words in verdict.evidence
+
+
+def agreeing(samples):
+    return {"task": "classify", "samples": samples, **share("agreement", samples, samples)}
+
+
+def detector(interval):
+    return {"task": "detect", "agreement": 0.95, "map_agreement": 0.94, "map_agreement_interval": interval}
+
+
+@pytest.mark.parametrize(
+    ("figures", "ending"),
+    [
+        (agreeing(5), "answers. On 5 samples, a change of 43.4% cannot be ruled out."),
+        (agreeing(100), "answers."),
+        (detector((0.78, 0.99)), "them. On 100 samples, an mAP as low as 78.0% cannot be ruled out."),
+        (detector((0.91, 0.96)), "them."),
+    ],
+)
+def test_a_good_grade_without_labels_says_what_its_samples_cannot_rule_out(figures, ending):
+    verdict = verdict_on(PLAIN | figures)
+    assert verdict.grade == "good"
+    assert verdict.evidence.endswith(ending)
 
 
 def test_a_model_that_misses_a_gate_or_quantizes_nothing_is_not_the_best():
