@@ -143,7 +143,7 @@ class Commands:
 def new_file(beside: str, tag: str, suffix: str) -> str:
     """A name like that of `beside` which no file has, so that a pasted command replaces nothing."""
     like = Path(beside)
-    names = (like.with_name(f"{like.stem}.{tag}{n if n > 1 else ''}{suffix}") for n in count(1))
+    names = (like.with_name(f"{like.stem}.{tag}{f'-{n}' if n > 1 else ''}{suffix}") for n in count(1))
     return next(str(name) for name in names if not os.path.lexists(name))
 
 

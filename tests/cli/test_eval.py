@@ -91,7 +91,7 @@ def test_the_text_ends_in_the_verdict_on_the_best_model_and_a_command(cli):
     assert paste(cli, last[last.index("calib export") :]).code == 0
     assert Path("it's.int8.onnx").read_text() == "mine"
     assert (
-        verdict(cli("eval", "it's.onnx", "it's.int82.onnx", *IMAGES, "--format", "json"))["grade"] == "good"
+        verdict(cli("eval", "it's.onnx", "it's.int8-2.onnx", *IMAGES, "--format", "json"))["grade"] == "good"
     )
 
 

@@ -89,7 +89,7 @@ def test_without_the_data_the_statistics_serve(cli, paste):
     Path("it's.pgm").unlink()
     Path("t.mse.cache").write_text("not to be replaced")
     (command,) = suggested(cli("lint", "t", "--stats", "s.npz"))
-    assert command == "calib table s.npz --method mse -o t.mse2.cache"
+    assert command == "calib table s.npz --method mse -o t.mse-2.cache"
     assert calib.lint(paste(command)[1], stats="s.npz") == ()
 
 
