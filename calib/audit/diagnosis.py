@@ -17,7 +17,8 @@ from calib.table.table import Table
 SLIGHT = 0.01
 _ROUNDING = 1e-5
 _LARGEST_NORMALISED = 16
-_OTHER_PREPROCESSING = math.log(1.9)
+# An input's range changes by this factor or more if its preprocessing does.
+OTHER_PREPROCESSING = 1.9
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ def _one_factor(facts: Facts) -> float | None:
 
 
 def changed_input(facts: Facts) -> Change | None:
-    large = [change for change in facts.changed if _OTHER_PREPROCESSING <= distance(change) < math.inf]
+    least = math.log(OTHER_PREPROCESSING)
+    large = [change for change in facts.changed if least <= distance(change) < math.inf]
     if not large:
         return None
     inputs = _guess_inputs(facts, large) if facts.inputs is None else facts.inputs

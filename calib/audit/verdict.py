@@ -8,11 +8,20 @@ from calib.audit.changes import Change, broken_value, distance, is_255
 from calib.audit.commands import Commands, Remedy, command, ending_in, file_of, new_file
 from calib.audit.comparison import comparison, gain_db
 from calib.audit.context import Context
-from calib.audit.diagnosis import SLIGHT, Facts, changed_input, diagnose, is_divided_twice
+from calib.audit.diagnosis import (
+    OTHER_PREPROCESSING,
+    SLIGHT,
+    Facts,
+    changed_input,
+    diagnose,
+    is_divided_twice,
+)
 from calib.audit.formatting import decimal
 from calib.audit.renames import renamed_names
 from calib.table.scale import is_usable, range_of
 
+# The largest share of an input's values that calibration clips as outliers.
+_OUTLIERS = 0.05
 _ADVICE = {
     "same": "",
     "another-network": "Check the paths. A table only fits the model that it was made from.",
@@ -75,11 +84,20 @@ def _for_preprocessing(change: Change, facts: Facts, context: Context) -> Remedy
     larger, smaller = "BA" if b > a else "AB"
     if context.statistics and (values := context.statistics.histograms.get(change.name)) and values.peak:
         nearer = "A" if abs(math.log(a / values.peak)) < abs(math.log(b / values.peak)) else "B"
-        return (
-            f"In the statistics the input reaches {decimal(values.peak)}, so keep {nearer} if they were collected "
-            "with the deployed preprocessing. You can also make a new table from them.",
-            Commands.of(facts.a if nearer == "A" else facts.b, context).recalibrate("entropy"),
+        table, range_ = (facts.a, a) if nearer == "A" else (facts.b, b)
+        # A range below the peak still fits if it only clips outliers.
+        fits = range_ < OTHER_PREPROCESSING * values.peak and (
+            range_ * OTHER_PREPROCESSING > values.peak or values.clipped_share(range_) < _OUTLIERS
         )
+        reach = f"In the statistics the input reaches {decimal(values.peak)}"
+        condition = "they were collected with the deployed preprocessing"
+        advice = (
+            f"{reach}, so keep {nearer} if {condition}. You can also make a new table with that preprocessing."
+            if fits
+            else f"{reach}, which fits neither table. If {condition}, make a new table."
+        )
+        commands = Commands.of(table, context)
+        return advice, commands.recalibrate("auto") or commands.recalibrate("mse")
     if not is_255(change):
         advice = (
             f"Keep A if the deployed input reaches about {decimal(a)}, and B if it reaches about {decimal(b)}. "

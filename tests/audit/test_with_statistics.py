@@ -76,6 +76,19 @@ def test_statistics_tell_whose_preprocessing_they_share():
     )
 
 
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        (np.linspace(-2.1, 2.64, 999), "reaches 2.64, which fits neither table"),
+        (np.linspace(-0.5, 0.5, 999), "reaches 0.5, which fits neither table"),
+        (np.append(np.linspace(0, 1, 999), 3), "reaches 3, so keep A"),
+    ],
+)
+def test_statistics_of_a_third_preprocessing_favour_neither_table(values, words):
+    stats = statistics_of({"image": values})
+    assert words in calib.diff(with_ranges(image=1), with_ranges(image=255), stats=stats).verdict
+
+
 def test_lint_finds_heavy_clipping_and_wasted_range():
     rare = np.append(VALUES, [500, 500])
     stats = statistics_of({"fine": VALUES, "tight": VALUES, "loose": VALUES, "rare": rare})

@@ -141,7 +141,14 @@ def test_an_input_that_is_off_by_255_leads_to_a_plot_or_to_a_new_table(cli, past
     paste(*suggested(cli("diff", "raw", "unit")))
     assert Path("unit.compare.png").read_bytes().startswith(b"\x89PNG")
     (command,) = suggested(cli("diff", "raw", "unit", "--stats", "s.npz"))
-    assert paste(command)[1] == Table.read("unit")
+    result, table = paste(command)
+    assert (table.header, table["image"]) == (Table.read("unit").header, pytest.approx(1 / 127, rel=0.02))
+    # Entropy would clip this tensor at 0.7, which costs seven points.
+    assert table["stem/relu"] * 127 > 3
+    assert "warning" not in result.err
+    Path("it's.pgm").unlink()
+    (command,) = suggested(cli("diff", "raw", "unit", "--stats", "s.npz"))
+    assert paste(command)[1]["stem/relu"] * 127 > 3
 
 
 @pytest.fixture
