@@ -119,10 +119,19 @@ def _evaluate(
     return side_by_side(steps.model, written, stream, rules, device, samples=tuning._held_out)
 
 
+def _drop(measured: Figures) -> float | None:
+    """With no labels or metric, the float model's answers stand in for them, as they do in the search."""
+    kept = measured.get("map_agreement", measured["agreement"])
+    return measured.get("drop", None if kept is None else 1 - kept)
+
+
 def _ending(tuning: Figures, measured: Figures, gates: Gates, steps: NextSteps) -> Figures:
     """The gates that the result missed, and the verdict on it."""
     missed = gates.missed(measured)
-    if tuning["met"] is False:
-        missed.append(f"The drop is {tuning['drop']:.4g}, above --max-drop {steps.given['max_drop']:g}.")
+    max_drop = steps.given["max_drop"]
+    if not tuning["export"]:  # `met` is about the Q/DQ model, and only the table was written.
+        missed += Gates(max_drop=max_drop).missed({**measured, "drop": _drop(measured)})
+    elif tuning["met"] is False:
+        missed.append(f"The drop is {tuning['drop']:.4g}, above --max-drop {max_drop:g}.")
     verdict = verdict_on(measured, misses_a_gate=bool(missed))
     return {"missed": missed, "verdict": verdict_json(verdict, steps.after_tune(verdict, measured))}

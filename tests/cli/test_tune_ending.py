@@ -1,6 +1,7 @@
 """How `calib tune` ends: its gates, its verdict and the command that it suggests."""
 
 import json
+import re
 import shlex
 
 import numpy as np
@@ -47,6 +48,15 @@ def test_a_good_model_leads_to_eval_and_a_useless_table_draws_a_warning(cli, lop
 
 def test_a_poor_table_leads_to_a_qdq_model(cli, lopsided):
     assert grades(followed(cli, "tune", lopsided, "x.npy", "-o", "t", "--task", "none")) == ["poor", "good"]
+
+
+def test_without_a_qdq_model_the_table_itself_must_meet_the_drop(cli, lopsided):
+    table, model = followed(cli, "tune", lopsided, "x.npy", "-o", "t", "--max-drop", 0.05)
+    assert (table.code, model.code) == (1, 0)
+    (line,) = json.loads(table.out)["missed"]
+    drop = float(re.fullmatch(r"t: the drop is (.*), above --max-drop 0.05.", line)[1])
+    assert f"It changes {drop:.1%} of" in json.loads(table.out)["verdict"]["evidence"]
+    assert cli("tune", lopsided, "x.npy", "-o", "t", "--max-drop", 0.9).code == 0
 
 
 def test_a_missed_gate_leads_to_layers_in_float(cli, net, images):
