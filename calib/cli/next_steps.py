@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from calib.audit.commands import FEWEST_TO_TUNE, Remedy, command
 from calib.cli.invocation import READING, Invocation
-from calib.metrics.gates import Figures, is_all_float
+from calib.metrics.gates import Figures, is_all_float, is_blank
 from calib.metrics.verdict import GOOD, Verdict
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from calib.stream.batch_stream import BatchStream
 
 _SHARED = {*READING, "task", "decode", "confidence"}
+_CHECK_THE_DATA = "Check the data and the preprocessing."
 _ON_AN_ENGINE = "Before you ship it, build an engine and evaluate that too."
 
 
@@ -26,6 +27,8 @@ class NextSteps:
 
     def after_eval(self, verdict: Verdict, figures: Figures) -> Remedy:
         given, name, is_good = self.given, figures["name"], verdict.grade == GOOD
+        if is_blank(figures):
+            return _CHECK_THE_DATA, None
         is_table = figures["as"] == "cache" or not name.endswith(".onnx")
         if figures["as"] == "engine":
             advice = "Pass its table or Q/DQ model to --compare, to see whether the build causes the loss."
@@ -54,6 +57,8 @@ class NextSteps:
 
     def after_tune(self, verdict: Verdict, figures: Figures) -> Remedy:
         given, name = self.given, figures["name"]
+        if is_blank(figures):
+            return _CHECK_THE_DATA, None
         if verdict.grade == GOOD or not verdict.is_sure:
             advice, kept = "Evaluate it on the val split.", {*_SHARED, "metric"}
             if not self.stream.dataset:  # A dataset file brings the labels of its val split itself.

@@ -1,6 +1,7 @@
 """A scorecard with every figure that `eval` reports. Searches use the cheaper base class."""
 
 import heapq
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -55,7 +56,8 @@ class DetailedScorecard(Scorecard):
             }
             for name, energies in self._noise.outputs.items()
         ]
-        return figures | {"sqnr_db": decibels(noise.ratio), "outputs": outputs}
+        is_blank = not self.rules.layout and not any(each.signal for each in self._noise.outputs.values())
+        return figures | {"sqnr_db": math.nan if is_blank else decibels(noise.ratio), "outputs": outputs}
 
     def _score(self, pair: Comparison) -> Change | None:
         change, reference = super()._score(pair), floats_of(pair.fp32)

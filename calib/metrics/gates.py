@@ -58,6 +58,11 @@ class Gates:
                 f"The float model finds nothing in outputs read as {figures['layout']}, so a gate has nothing to "
                 "measure. Check the preprocessing and --confidence, or read them with --decode FILE.py:FUNCTION."
             )
+        if is_blank(figures):
+            raise CalibError(
+                "The float model's outputs are zero or empty on every sample, so a gate has nothing to measure. "
+                "Check the data and the preprocessing."
+            )
         if figures.get("top1_fp32") == 0:
             raise CalibError(
                 "The float model gets no label right, so a gate has nothing to measure. "
@@ -72,6 +77,11 @@ class Gates:
             raise CalibError(
                 "--max-drop has no accuracy to measure. Pass --labels or --metric, or use --min-agreement."
             )
+
+
+def is_blank(figures: Figures) -> bool:
+    """Whether the float outputs hold no signal, and no metric of the user's scores them instead."""
+    return math.isnan(figures["sqnr_db"]) and "metric_fp32" not in figures
 
 
 def is_all_float(figures: Figures) -> bool:

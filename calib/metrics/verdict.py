@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from calib._util.text import counted
-from calib.metrics.gates import Figures, is_all_float
+from calib.metrics.gates import Figures, is_all_float, is_blank
 
 GOOD, FAIR, POOR = GRADES = ("good", "fair", "poor")
 _HEADLINES = {
@@ -43,6 +43,9 @@ def verdict_on(figures: Figures, *, misses_a_gate: bool = False) -> Verdict:
         return Verdict(POOR, f"{name} quantizes no layer.", "These figures say nothing about INT8.", math.inf)
     if figures.get("detections_fp32") == 0 and "drop" not in figures:
         evidence = "The float model finds nothing in these samples."
+        return Verdict(POOR, f"{name} cannot be evaluated.", evidence, math.inf)
+    if is_blank(figures):
+        evidence = "The float model's outputs are zero or empty on every sample."
         return Verdict(POOR, f"{name} cannot be evaluated.", evidence, math.inf)
     grade, loss, evidence = _against_float(figures)
     if figures.get("drop") is not None:

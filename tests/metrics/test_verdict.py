@@ -104,7 +104,7 @@ def test_each_gate_names_its_flag():
         "m: the SQNR is 35 dB, below --min-sqnr 36.",
     ]
     assert not Gates(min_cosine=0.99).missed(PLAIN | {"cosine": 0.995})
-    assert Gates(min_sqnr=0).missed(PLAIN | {"sqnr_db": math.nan})
+    assert Gates(min_cosine=0).missed(PLAIN | {"cosine": math.nan})
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,7 @@ def test_each_gate_names_its_flag():
             "finds nothing in outputs read as YOLOX",
         ),
         ({"max_drop": 0.01}, classifier(0, 0, (0, 0)), "gets no label right"),
+        ({"min_sqnr": 0}, {"sqnr_db": math.nan}, "zero or empty on every sample"),
         ({"min_cosine": 99}, {}, "Give a fraction"),
         ({"min_sqnr": math.nan}, {}, "Give a number of decibels"),
     ],

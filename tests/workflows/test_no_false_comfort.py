@@ -37,6 +37,17 @@ def test_a_gate_does_not_pass_a_table_that_quantizes_nothing(cli, tmp_path, samp
     assert (result.code, "puts no layer in INT8" in result.err) == (2, True)
 
 
+@pytest.mark.parametrize("task", ["none", "auto"])
+def test_float_outputs_that_are_all_zero_prove_nothing(cli, tmp_path, samples, task):
+    np.save(tmp_path / "x.npy", samples)
+    calib.Table(dict.fromkeys("xaby", 0.1)).write(tmp_path / "t")
+    model = dense(tmp_path / "m.onnx", "Mul(a, zero)", zero=np.float32(0))
+    arguments = ("eval", model, tmp_path / "t", tmp_path / "x.npy", "--task", task)
+    assert "cannot be evaluated. The float model's outputs are zero" in cli(*arguments).out
+    result = cli(*arguments, "--min-sqnr", 20)
+    assert (result.code, "nothing to measure" in result.err) == (2, True)
+
+
 def test_nan_from_the_float_model_is_not_agreement(tmp_path, samples):
     model = dense(tmp_path / "m.onnx", "Sqrt(a)")
     with pytest.raises(CalibError, match="float model gives NaN in 'y'"):
