@@ -175,7 +175,7 @@ def _describe_changes(facts: Facts) -> tuple[str, str]:
         size = in_words(median).lstrip("+-").replace("÷", "×")
         extent += f" The median change is {size}, which other samples, weights or methods can cause."
     slightly = " slightly" if distance(most) < SLIGHT else ""
-    how_many = "Most" if 2 * len(changed) > common else "Many"
+    how_many = "All" if len(changed) == common else "Most" if 2 * len(changed) > common else "Many"
     return "many-moved", f"{how_many} scales changed{slightly}. {extent}"
 
 

@@ -31,6 +31,10 @@ class Invocation:
     def parameters(self) -> set[str]:
         return set(self.context.params)
 
+    def in_recipe(self, name: str) -> dict[str, Any]:
+        """The values that the recipe, if there is one, gives the command `name`."""
+        return self.context.meta["recipe"](name) if "recipe" in self.context.meta else {}
+
     def command(self, name: str, subject: Sequence[str], kept: Collection[str], *more: str) -> str:
         """`calib NAME MODEL SUBJECT DATA`, with the flags of the `kept` parameters and then `more`."""
         return command(name, str(self["model"]), *subject, *self["data"], *self._flags(kept), *more)

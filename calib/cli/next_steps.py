@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from calib.audit.commands import FEWEST_TO_TUNE, Remedy, command
 from calib.cli.invocation import READING, Invocation
-from calib.metrics.gates import Figures, is_all_float, is_blank
+from calib.metrics.gates import Figures, is_all_float, is_blank, quantized_layers
 from calib.metrics.verdict import GOOD, Verdict
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class NextSteps:
             advice, flags = f"{advice}, with a few layers in float", ["--max-float", "3"]
         elif suits_a_table(self.model):
             flags = ["-o", given.new_file("tuned", ".cache")]
+        for pattern in given.in_recipe("tune").get("exclude", ()):
+            flags += ["--exclude", pattern]
         advice += (
             "." if self.stream.dataset else ". If you have separate calibration data, put it in this command."
         )
@@ -73,7 +75,7 @@ class NextSteps:
             return "Write a Q/DQ model, which keeps gains that a table cannot.", self._command(
                 "tune", (), kept, *export
             )
-        if figures["layers_int8"] + figures["layers_fp8"] <= 1:
+        if quantized_layers(figures) <= 1:
             return "Nearly every layer is in float already. Give more samples, or keep the float model.", None
         so_far = given["max_float"] or (0 if given["max_drop"] is None else figures["layers_float"])
         # With --max-drop, tune would stop at the fewest float layers that meet it.

@@ -36,6 +36,7 @@ class CommandWithRecipe(TyperCommand):
         names = [each.name for each in arguments]
         flags = {key: value for key, value in typed.items() if key not in names}
         ctx.default_map = given = read_recipe(typed["recipe"], ctx.info_name, commands(), flags, ctx)
+        ctx.meta["recipe"] = lambda name: read_recipe(typed["recipe"], name, commands(), {}, ctx)
         if names and names[0] not in {*typed, *given}:  # Without a model, `run` would calibrate the demo.
             raise CalibError(f"{typed['recipe']} has no '{names[0]}'. Add it, or type it after the command.")
 

@@ -84,5 +84,15 @@ def is_blank(figures: Figures) -> bool:
     return math.isnan(figures["sqnr_db"]) and "metric_fp32" not in figures
 
 
+def layer_counts(figures: Figures) -> dict[str, int]:
+    """How many layers run in each precision. An engine's figures have none."""
+    keys = (key for key in figures if key.startswith("layers_") and key != "layers_float")
+    return {key.removeprefix("layers_"): figures[key] or 0 for key in keys}
+
+
+def quantized_layers(figures: Figures) -> int:
+    return sum(count for name, count in layer_counts(figures).items() if name not in ("fp16", "fp32"))
+
+
 def is_all_float(figures: Figures) -> bool:
-    return bool(figures["layers_float"]) and not (figures["layers_int8"] or figures["layers_fp8"])
+    return bool(figures["layers_float"]) and not quantized_layers(figures)

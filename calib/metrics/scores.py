@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from calib._util.text import counted, notebook_html, printable
-from calib.metrics.gates import Figures
+from calib.metrics.gates import Figures, layer_counts, quantized_layers
 from calib.metrics.verdict import verdict_on
 
 _PAIRED = {
@@ -54,9 +54,9 @@ def figure_rows(results: Sequence[Figures]) -> Iterator[list[str]]:
 
     has_engine = any(each["as"] == "engine" for each in results)
     yield ["Run as" if has_engine else "Simulated as", "", *(each["as"] for each in results)]
-    used = [name for name in ("int8", "fp8", "fp16", "fp32") if any(r[f"layers_{name}"] for r in results)]
+    used = [name for name in layer_counts(first) if any(each[f"layers_{name}"] for each in results)]
     # A model that quantizes nothing must say so.
-    for name in dict.fromkeys(["int8", *used]) if used and "fp8" not in used else used:
+    for name in ["int8", *used] if used and not any(map(quantized_layers, results)) else used:
         yield from row(f"Layers in {name.upper()}", f"layers_{name}")
     yield from row("Latency", "latency_ms")
     yield from row("Logit SQNR" if first["task"] == "classify" else "SQNR", "sqnr_db")
@@ -77,7 +77,7 @@ def _cell(figures: Figures, key: str) -> str:
     if value is None:
         return "FP32 finds none" if key.endswith("agreement") else ""
     if key.startswith("layers"):
-        return f"{value} of {figures['layers_int8'] + figures['layers_fp8'] + figures['layers_float']}"
+        return f"{value} of {quantized_layers(figures) + figures['layers_float']}"
     if key == "sqnr_db":
         return f"{value:.1f} dB" + (" before the head" if figures.get("sqnr_before_head") else "")
     if key == "latency_ms":

@@ -18,6 +18,7 @@ from calib.metrics.detailed import DetailedScorecard
 from calib.metrics.rules import Rules
 from calib.model.inputs import Feeds
 from calib.model.model import Model
+from calib.plan.spec import FORMATS
 from calib.runtime.dataset import batches_of, no_samples
 from calib.runtime.device import Device
 from calib.runtime.engine import EngineRunner, is_engine, open_engine
@@ -27,7 +28,7 @@ from calib.stream.batching import Batch, attempted, grouped
 from calib.stream.sample import Sample
 from calib.workflows.simulation import Quantized, simulation
 
-PRECISIONS = ("int8", "fp8", "fp16", "fp32")
+PRECISIONS = (*FORMATS, "fp16", "fp32")
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,7 @@ class _Variant:
     def outcome(self) -> Outcome:
         counts = Counter(self.layers.values())
         floats = {
-            layer: self.reasons.get(layer, each)
-            for layer, each in self.layers.items()
-            if each not in ("int8", "fp8")
+            layer: self.reasons.get(layer, each) for layer, each in self.layers.items() if each not in FORMATS
         }
         facts: dict[str, Any] = {f"layers_{each}": counts[each] for each in PRECISIONS}
         facts["layers_float"] = len(floats)

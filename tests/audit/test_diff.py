@@ -74,6 +74,7 @@ def test_the_retinanet_pair_was_only_renumbered(data):
         ),
         ({"layer3": 0, "layer4": 1}, "few-moved", "There is 1 broken scale in B. 'layer3' is zero. A few"),
         ({f"layer{i}": 1 for i in range(20)}, "many-moved", "Most scales changed."),
+        ({name: 1.1 * scale + 1e-3 for name, scale in BASE.items()}, "many-moved", "All scales changed."),
         ({"extra": 1}, "names-only", "A has 0 names that B lacks, and B has 1 that A lacks."),
     ],
 )

@@ -110,6 +110,15 @@ def test_the_command_for_a_poor_model_makes_a_good_one(cli, subject):
     )
 
 
+def test_the_command_for_a_poor_model_keeps_the_recipes_exclusions(cli):
+    recipe = (
+        """model = "it's.onnx"\ndata = "my data/images"\ndivide = 255\n[tune]\nexclude = ["a b*", "Add"]"""
+    )
+    Path("calib.toml").write_text(recipe)
+    found = verdict(cli("eval", "blind", "--recipe", "calib.toml", "--format", "json"))
+    assert "--exclude 'a b*' --exclude Add" in found["command"]
+
+
 def test_no_command_is_offered_that_would_fail(cli):
     found = verdict(cli("eval", "it's.onnx", "blind", *IMAGES, "--samples", 3, "--format", "json"))
     assert (found["grade"], found["command"]) == ("poor", None)
