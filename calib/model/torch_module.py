@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import logging
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -40,8 +41,7 @@ def export_module(module: Any, batch: Any) -> ir.Model:
         shapes = torch.export.ShapesCollection()
         for tensor in tensors.values():
             shapes[tensor] = dict.fromkeys(_free_axes(tensor), torch.export.Dim.AUTO)
-        # Where it fails, the exporter prints the whole of the graph so far.
-        with _evaluating(module), torch.no_grad(), redirect_stderr(io.StringIO()):
+        with _evaluating(module), torch.no_grad(), _quiet_exporter():
             program = torch.onnx.export(
                 module,
                 args,
@@ -112,6 +112,22 @@ def _evaluating(module: Any) -> Iterator[None]:
     finally:
         for each, was_training in modes.items():
             each.training = was_training
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter logs each torchvision operator that is missing, and on failure prints the graph so far."""
+    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    registry.addFilter(matters)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        registry.removeFilter(matters)
 
 
 def _root_cause(error: BaseException) -> str:

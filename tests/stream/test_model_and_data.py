@@ -1,3 +1,5 @@
+import logging.handlers
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -61,6 +63,22 @@ def test_the_saved_model_is_the_module_in_evaluation_mode_and_the_one_that_table
     assert len(calib.export(path, table).int8_layers) == 2
     with pytest.raises(CalibError, match=r"Sequential is .*calib\.to_onnx"):
         calib.export(cnn, table)
+
+
+def test_an_export_does_not_complain_that_torchvision_is_missing(cnn, tmp_path, monkeypatch):
+    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
+    heard = logging.handlers.BufferingHandler(100)
+    monkeypatch.setattr(registry, "handlers", [heard])
+    real_export = torch.onnx.export
+
+    def export(*args, **kwargs):
+        registry.warning("torchvision is not installed. Skipping %s", "torchvision::nms")
+        registry.warning("Something else.")
+        return real_export(*args, **kwargs)
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    to_onnx(cnn, loader(4), tmp_path / "float.onnx")
+    assert ([record.getMessage() for record in heard.buffer], registry.filters) == (["Something else."], [])
 
 
 def test_a_loaders_targets_are_the_labels(cnn):
