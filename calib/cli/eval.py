@@ -19,7 +19,7 @@ from calib.cli.options.qdq import FloatModel
 from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import Format, FormatOption, ReportOption
 from calib.cli.score_summary import eval_summary, finish
-from calib.errors import CalibError
+from calib.errors import CalibError, notify
 from calib.metrics.gates import Figures, Gates
 from calib.metrics.verdict import best_of, verdict_on
 
@@ -97,6 +97,7 @@ def command(
 
         again = given.command("eval", [str(quantized)], given.parameters)
         write_evaluation_report(report, result._outcomes, model.name, again, figures, layers)
+        notify(f"Wrote the report {report}.", expected=True)
     finish(figures, eval_summary(figures["results"], layers), format)
 
 

@@ -30,9 +30,13 @@ def finish(figures: Figures, summary: Iterable[str], format: Format) -> None:
 def eval_summary(results: Sequence[Figures], layers: Sequence[Figures]) -> Iterator[str]:
     yield from (f"{caption(results)} Brackets hold 95% confidence intervals.", "")
     yield from columns(figure_table(results))
-    for rows in (_size_and_class_rows(results[0]), _output_rows(results)):
-        if lines := columns(rows, right=(0, 1, 2)):
-            yield from ("", *lines)
+    if "map_fp32" in (first := results[0]):
+        yield from (
+            "",
+            f"The mAP 50-95 of {first['name']} by object size, and in the classes that lose most:",
+        )
+        yield from columns(_size_and_class_rows(first), right=(0, 1, 2))
+    yield from ("", *columns(_output_rows(results), right=(0, 1, 2)))
     if layers:
         count = counted(len(layers), "layer")
         yield from (
@@ -43,17 +47,10 @@ def eval_summary(results: Sequence[Figures], layers: Sequence[Figures]) -> Itera
 
 
 def _size_and_class_rows(figures: Figures) -> Iterator[list[str]]:
-    if "map_fp32" not in figures:
-        return
-    yield [
-        "Objects",
-        "FP32",
-        "Quantized",
-        f"mAP of {figures['name']} by size, and in the classes that lose most",
-    ]
+    yield ["Objects", "FP32", "Quantized", "Size or class"]
     worst = [each for each in costliest_classes(figures)[:_CLASSES_SHOWN] if each["int8"] < each["fp32"]]
     for each in (*figures["per_size"], *worst):
-        name = each.get("size") or class_name(each)
+        name = f"{each['size']} objects" if each.get("size") else class_name(each)
         yield [f"{each['count']:,}", f"{each['fp32']:.1%}", f"{each['int8']:.1%}", name]
 
 

@@ -19,7 +19,7 @@ from calib.cli.options.qdq import ExcludeLayers, FloatModel, Fp16, Precision
 from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import Format, FormatOption, ReportOption
 from calib.cli.score_summary import finish, tune_summary
-from calib.errors import CalibError, warn
+from calib.errors import CalibError, notify, warn
 from calib.metrics.gates import Figures, Gates
 from calib.metrics.verdict import POOR, verdict_on
 from calib.table.header import DEFAULT_VERSION, make_header
@@ -99,6 +99,7 @@ def command(
             layers = ranked.to_frame().to_dict("records")
         again, tuning = given.command("tune", (), given.parameters), figures | {"has_table": bool(output)}
         write_evaluation_report(report, outcomes, model.name, again, figures, layers, tuning)
+        notify(f"Wrote the report {report}.", expected=True)
     has_table = output is not None or (figures["precision"] == "int8" and suits_a_table(loaded))
     finish(figures, tune_summary(figures, has_table), format)
 

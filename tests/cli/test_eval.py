@@ -45,6 +45,9 @@ def test_a_ruined_detector_misses_the_gate(cli, end_to_end, task):
     assert (result.code, "missed: blind: the drop is 1," in result.err) == (1, True)
     assert re.search(r"mAP 50-95 +100\.0% +0\.0%\n.*\nmAP drop +100\.0% \[100\.0, 100\.0\]", result.out)
     assert re.search(r" 4 +100\.0% +0\.0% +class 2\n", result.out)
+    heading = "The mAP 50-95 of blind by object size, and in the classes that lose most:"
+    assert f"\n\n{heading}\nObjects    FP32  Quantized  Size or class\n" in result.out
+    assert re.search(r" 100\.0% +0\.0% +small objects\n", result.out)
 
 
 @pytest.mark.parametrize("flags", [LABELS, ("--min-sqnr", 0), ("--min-agreement", 0), ("--max-drop", 0.5)])
@@ -129,6 +132,13 @@ def test_the_report_replaces_no_input(cli, victim):
     before = Path(victim).read_bytes()
     result = cli("eval", "it's.onnx", "fine", *IMAGES, "--report", victim)
     assert (result.code, "is also an input" in result.err, Path(victim).read_bytes()) == (2, True, before)
+
+
+@pytest.mark.parametrize("command", [("eval", "it's.onnx", "fine"), ("tune", "it's.onnx", "-o", "tuned")])
+def test_a_written_report_is_named_apart_from_the_json(cli, command):
+    result = cli(*command, *IMAGES, "--report", "r.html", "--format", "json")
+    assert ("note: Wrote the report r.html.\n" in result.err, Path("r.html").exists()) == (True, True)
+    assert verdict(result)["headline"]
 
 
 def test_an_engine_stands_beside_its_simulation(cli, monkeypatch):
