@@ -34,6 +34,12 @@ def ends_in_norm(output: ir.Value) -> bool:
     return False
 
 
+def is_pooler(output: ir.Value) -> bool:
+    """Whether it ends in a Tanh, as does BERT's pooler, which sentence encoders export but neither train nor use."""
+    node = output.producer()
+    return node is not None and operator(node) == "Tanh"
+
+
 def vectors_of(array: np.ndarray) -> np.ndarray | None:
     """One sample's output as [tokens, width], if it is one vector, or one for each token."""
     if array.dtype.kind != "f" or not array.size:
@@ -67,7 +73,8 @@ def unpadded(pair: Comparison) -> Comparison:
 class Embedding:
     """Each embedding output has a mean cosine similarity, and the lowest is reported."""
 
-    def __init__(self) -> None:
+    def __init__(self, poolers: frozenset[str]) -> None:
+        self._poolers = poolers
         self._cosines: dict[str, list[float]] = defaultdict(list)
         self._pooled: list[np.ndarray] = []
 
@@ -86,8 +93,8 @@ class Embedding:
         for name, vectors in both.items():
             self._cosines[name].append(float(_cosines(vectors).mean()))
         if len(self._pooled) < _MAX_NEIGHBOURS:
-            # A pooled vector if the model gives one, and else the mean of the tokens.
-            fewest = min(reversed(both.values()), key=lambda vectors: vectors.shape[1])
+            # A pooled vector if the model gives one other than BERT's, and else the mean of the tokens.
+            fewest = both[min(reversed(both), key=lambda name: (name in self._poolers, both[name].shape[1]))]
             self._pooled.append(_unit(fewest.mean(1)).astype(np.float32))
         cosine = min(self._cosines[name][-1] for name in both)
         return Change(1 - cosine, pair.sample, f"Cosine {cosine:.4f}")

@@ -12,7 +12,7 @@ from calib.graph.patterns.head import reordered
 from calib.metrics.box_labels import BoxLabels, CocoLabels, YoloLabels
 from calib.metrics.classify import looks_like_logits
 from calib.metrics.comparison import Comparison, comparisons, shapes_of
-from calib.metrics.embed import ends_in_norm, looks_like_embedding
+from calib.metrics.embed import ends_in_norm, is_pooler, looks_like_embedding
 from calib.metrics.layouts import joined, listed, paired
 from calib.metrics.layouts.decoded import Decode, decoded_by
 from calib.metrics.layouts.layout import Example, Layout
@@ -66,6 +66,7 @@ class Rules:
     box_labels: BoxLabels | None = None
     class_names: Mapping[int, str] = field(default_factory=dict)
     normalised_outputs: frozenset[str] = frozenset()
+    poolers: frozenset[str] = frozenset()
     reordered: frozenset[str] = frozenset()
 
     layout: Layout | None = None
@@ -126,6 +127,7 @@ def labelled(
         box_labels=boxes,
         class_names=names,
         normalised_outputs=normalised,
+        poolers=frozenset(name for name in model.outputs if is_pooler(model.values[name])),
         reordered=reordered(model.ir.graph),
     )
 

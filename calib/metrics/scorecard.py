@@ -78,8 +78,10 @@ class Scorecard:
         self.rules = rules = settled_on(self.rules, pairs)
         if rules.layout:
             self._task = Detection(rules)
+        elif rules.task == "classify":
+            self._task = Classification(rules.class_names)
         elif rules.task != "none":
-            self._task = Classification(rules.class_names) if rules.task == "classify" else Embedding()
+            self._task = Embedding(rules.poolers)
         if pairs[0].sample.label is not None and rules.task != "classify" and not rules.metric:
             warn(
                 "The labels are not used, as the outputs are not one row of class scores. Pass --task or --metric."

@@ -63,6 +63,27 @@ def test_labels_make_a_classifier_of_any_width(tmp_path):
     assert calib.evaluate(path, minmax(path, x), x, labels=range(6)).to_dict()["task"] == "classify"
 
 
+@pytest.mark.parametrize(("ending", "judged"), [("Tanh", "tokens"), ("LpNormalization", "pooled")])
+def test_neighbours_are_those_of_a_pooled_output_unless_it_is_berts_pooler(tmp_path, ending, judged):
+    text = f"""m (float[N,5,8] x) => (tokens, pooled) {{
+        tokens = MatMul (x, v)  first = Gather <axis = 1> (tokens, zero)  d = MatMul (first, w)  pooled = {ending} (d)
+    }}"""
+    path = save_model(
+        tmp_path / "m.onnx", text, v=weights(8, 128), w=weights(128, 128, seed=1), zero=np.array(0, np.int64)
+    )
+    # The first tokens are nearly alike, so the two outputs keep very different shares of their neighbours.
+    x = gaussian(200, 5, 8)
+    x[:, 0] = 1 + 0.1 * x[:, 0]
+    quantized = coarse(path, x)
+    fp32, int8 = (run(model, x=x) for model in (path, quantized))
+    kept = {
+        "tokens": (nearest(fp32["tokens"].mean(1)) == nearest(int8["tokens"].mean(1))).mean(),
+        "pooled": (nearest(fp32["pooled"]) == nearest(int8["pooled"])).mean(),
+    }
+    assert kept["tokens"] > kept["pooled"] + 0.3
+    assert calib.evaluate(path, quantized, x).agreement == pytest.approx(kept[judged], abs=0.02)
+
+
 def test_duplicates_may_trade_places(tmp_path):
     path, x = encoder(tmp_path / "m.onnx", 128), np.tile(gaussian(5, 8), (3, 1))
     assert calib.evaluate(path, calib.export(path, minmax(path, x)), x).agreement == 1
