@@ -20,7 +20,8 @@ def warn(message: str) -> None:
     """Raise a `CalibWarning` that points at the caller's own code."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("calib."):
+    # A context manager that is used as a decorator puts a frame of contextlib between the caller and calib.
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("calib.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, CalibWarning, stacklevel=level)
 

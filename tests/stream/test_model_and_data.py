@@ -89,9 +89,10 @@ def test_a_loaders_targets_are_the_labels(cnn):
     assert result["layers_int8"] == 2
 
 
-@pytest.mark.filterwarnings("ignore::calib.CalibWarning")  # Of too few samples.
 def test_a_module_is_tuned_and_its_layers_ranked(cnn):
-    tuned = calib.tune(cnn, loader(4), threads=1)
+    with pytest.warns(calib.CalibWarning, match="Only 22 samples") as caught:
+        tuned = calib.tune(cnn, loader(4), threads=1)
+    assert {each.filename for each in caught if each.category is calib.CalibWarning} == {__file__}
     assert tuned.sqnr_db > 30
     ranked = calib.sensitivity(cnn, tuned.table, loader(3), threads=1).to_frame()
     assert sorted(ranked["layer"]) == sorted(tuned.model.int8_layers)
