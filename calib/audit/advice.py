@@ -60,7 +60,8 @@ def advise(
     for concern in concerns(stats, table):
         by_rule.setdefault(concern.rule, []).append(concern)
     if is_transformer(stats):
-        by_rule.pop("mask", None)
+        for about_masks in ("mask", "all-zero"):  # With no padding, an attention mask is zero throughout.
+            by_rule.pop(about_masks, None)
         message = "This model is a transformer, and a calibration table alone loses much of its accuracy."
         found = [Advice("transformer", "severe", message, "Tune a Q/DQ model instead.", commands.tune())]
     else:

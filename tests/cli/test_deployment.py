@@ -41,7 +41,7 @@ def test_a_tuned_model_keeps_its_gain_as_a_float_model_and_a_cache(convert, imag
 
 def test_a_layer_that_was_left_in_float_stays_there(convert, net, table):
     calib.export(net, table, "q.onnx", exclude="second")
-    assert "'second' get no line" in convert().err
+    assert "'second' get no scale" in convert().err
     assert table.keys() - calib.Table.read("f.cache").keys() == {"a"}
 
 

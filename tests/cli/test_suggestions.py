@@ -237,7 +237,8 @@ def test_a_head_that_erases_its_scores_is_left_in_float_whole(cli, paste):
     assert list(paste(*suggested(linted))[1]) == ["x", "raw"]
 
 
-def test_a_transformer_gets_one_warning_which_leads_to_tune(cli, paste):
+@pytest.mark.parametrize("last", [-3.4e38, 0], ids=["padded", "unpadded"])
+def test_a_transformer_gets_one_warning_which_leads_to_tune(cli, paste, last):
     text = """g (float[N, 6, 16] x, float[N, 1, 6] mask) => (float[N, 6, 16] y) {
         q = MatMul(x, wq)
         k = MatMul(x, wk)
@@ -249,7 +250,7 @@ def test_a_transformer_gets_one_warning_which_leads_to_tune(cli, paste):
         y = MatMul(weights, v)
     }"""
     save_model("m.onnx", text, **{f"w{name}": gaussian(16, 16, seed=ord(name)) / 4 for name in "qkv"})
-    np.savez("d.npz", x=gaussian(100, 6, 16), mask=np.float32([[[0] * 5 + [-3.4e38]]] * 100))
+    np.savez("d.npz", x=gaussian(100, 6, 16), mask=np.float32([[[0] * 5 + [last]]] * 100))
     result = cli("run", "m.onnx", "d.npz", "--threads", 1)
     assert result.err.count("warning:") == 1
     (command,) = suggested(result)

@@ -85,7 +85,7 @@ def test_the_raster_begins_in_the_right_place(data):
     ],
 )
 def test_damage_is_named(data, message):
-    with pytest.raises(CalibError, match=f"x.ppm .*{message}"):
+    with pytest.raises(CalibError, match=f"x.ppm[: ].*{message}"):
         decoded(data)
 
 

@@ -221,7 +221,7 @@ def test_mistakes_are_named_before_the_search(net, images, tmp_path):
     with pytest.raises(calib.CalibError, match="is left to quantize"):
         calib.tune(net, images, exclude="*")
     for data, arguments, message in (
-        (images[:3], {}, "3 samples, too few"),
+        (images[:3], {}, "3 samples, which is too few"),
         (images, {"max_float": -1}, "0 or more"),
         (images, {"max_drop": float("nan")}, "Give a fraction"),
         (images, {"exclude": "absent"}, "matches nothing"),
