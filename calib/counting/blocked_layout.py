@@ -71,7 +71,8 @@ def _load_weights(optimised: ir.Model, original: Model) -> None:
                 value.const_value = twin
             elif stored.dtype == ir.DataType.FLOAT:
                 value.const_value = ir.Tensor(data.view(np.float32).reshape(stored.shape.numpy()), name=name)
-    ir.external_data.load_to_model(optimised)
+            else:
+                (value.const_value,) = ir.external_data.convert_tensors_from_external([stored])
 
 
 def _read_aligned(tensor: ir.ExternalTensor) -> NDArray[np.uint8]:

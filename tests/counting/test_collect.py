@@ -4,6 +4,7 @@ import sys
 import tempfile
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -125,6 +126,18 @@ def test_large_weights_are_the_same_whether_shared_reordered_or_copied(tmp_path)
     path = save_model(tmp_path / "wide.onnx", text, w1=gaussian(64, 64, 3, 3), w2=gaussian(64 * 36, 8))
     images = gaussian(3, 64, 8, 8)
     assert calib.collect(path, images).histograms == plainly_counted(path, images)
+
+
+def test_external_weights_that_are_in_use_stay_mapped(tmp_path):
+    text = "g (float[N, 512] x) => (float[N, 512] y) { a = Mul(x, w)  y = ReduceSum<keepdims = 0>(a, axes) }"
+    path = save_model(tmp_path / "m.onnx", text, w=gaussian(64, 1, 512), axes=np.int64([0]))
+    samples = gaussian(3, 512)
+    expected = calib.collect(path, samples).histograms
+    onnx.save(onnx.load(path), path, save_as_external_data=True)
+    model = load_model(path)
+    in_use = model.values["w"].const_value.numpy()
+    assert calib.collect(model, samples).histograms == expected
+    assert np.array_equal(in_use, gaussian(64, 1, 512))
 
 
 def test_it_works_without_a_temporary_folder(model, samples, monkeypatch, tmp_path):
