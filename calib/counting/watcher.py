@@ -20,7 +20,7 @@ from calib.model.ort_runner import OrtRunner
 
 _BYTES_A_VALUE = 4
 # Stages cost a little time, so a pass is cut only when its tensors would take more than this.
-_STAGE_BYTES = 2**25
+_STAGE_BYTES = 2**24
 # Optimising ahead copies the weights several times over.
 _HEAVIEST_TO_OPTIMISE = 2**30
 
