@@ -32,7 +32,7 @@ class Derivations:
     derived: Mapping[str, Derivation]
 
     def completed(self, measured: Mapping[str, Histogram]) -> dict[str, Histogram]:
-        """With the derived histograms added. A tensor that proved not to be float is absent, as are its heirs."""
+        """Adds the derived histograms, except where a source proved not to be float."""
         histograms = dict(measured)
         for name, rule in self.derived.items():
             if all(source in histograms for source in rule.sources):
