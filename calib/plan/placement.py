@@ -4,13 +4,14 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from calib.graph.operators import Trait, has_trait
 from calib.graph.passes.nan_guard import can_move_guard
 from calib.graph.patterns.attention import find_attention, why_unfused
 from calib.graph.patterns.layers import Edge, Layer, reshaped_from, selected_from
 from calib.graph.queries import dimensions, name_of
 from calib.model.model import Model
 from calib.plan.exclusions import EXCLUDED, Exclusions
-from calib.plan.plan import Plan, value_at, weight_spec
+from calib.plan.plan import Plan, node_of, value_at, weight_spec
 from calib.plan.spec import INT8, NumberFormat, Spec
 from calib.table.scale import SMALLEST_NORMAL, range_of
 
@@ -63,6 +64,20 @@ def with_attention_obstacles(
                 f"TensorRT cannot fuse its attention block in {format}, as {cause}"
             )
     return [replace(layer, obstacle=layer.obstacle or obstacles.get(layer.block)) for layer in layers]
+
+
+def with_kernel_obstacles(model: Model, layers: Sequence[Layer], format: NumberFormat) -> list[Layer]:
+    """TensorRT runs such a convolution in float whatever its Q/DQ nodes say, so they would only add noise."""
+
+    def obstacle(layer: Layer) -> str | None:
+        if not (layer.weights and has_trait(node_of(model, layer.output), Trait.CONVOLUTION)):
+            return None
+        kernel = (dimensions(value_at(model, layer.weights)) or ())[2:]
+        if (size := math.prod(each or 1 for each in kernel)) > format.largest_kernel:
+            return f"TensorRT has no {format} convolution for a kernel of {size} elements"
+        return None
+
+    return [replace(layer, obstacle=layer.obstacle or obstacle(layer)) for layer in layers]
 
 
 def lines_for(model: Model, edge: Edge) -> list[str]:

@@ -1,5 +1,6 @@
 """How one tensor is quantized: a number format, a granularity and scales."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ class NumberFormat:
     # The first opset whose Q/DQ nodes take it with per-channel scales.
     opset: int
     attention: Kernels
+    # The most elements in a convolution kernel that TensorRT runs in it, by the release notes of 11.0.
+    largest_kernel: float = math.inf
 
     def __str__(self) -> str:
         return self.name.upper()
@@ -48,7 +51,7 @@ def _round_to_fp8(values: np.ndarray) -> np.ndarray:
 
 INT8 = NumberFormat("int8", ir.DataType.INT8, LEVELS, _round_to_int8, True, 13, Kernels((16, 32, 64), 512))
 FP8 = NumberFormat(
-    "fp8", ir.DataType.FLOAT8E4M3FN, 448, _round_to_fp8, False, 19, Kernels(range(16, 257, 16))
+    "fp8", ir.DataType.FLOAT8E4M3FN, 448, _round_to_fp8, False, 19, Kernels(range(16, 257, 16)), 32
 )
 FORMATS = {each.name: each for each in (INT8, FP8)}
 

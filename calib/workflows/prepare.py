@@ -13,7 +13,7 @@ from calib.graph.patterns.layers import Layer, find_layers
 from calib.graph.queries import name_of
 from calib.graph.shapes import infer_shapes
 from calib.model.model import Model
-from calib.plan.placement import with_attention_obstacles
+from calib.plan.placement import with_attention_obstacles, with_kernel_obstacles
 from calib.plan.spec import INT8, NumberFormat
 from calib.table.table import Table, origin_of
 from calib.workflows.reference import Reference
@@ -51,9 +51,8 @@ def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = F
                 model = folded
     infer_shapes(model.ir)
     model = model.with_graph(model.ir)
-    layers = with_attention_obstacles(
-        model, find_layers(model.ir.graph), format, _attention_shapes(model, reference)
-    )
+    layers = with_kernel_obstacles(model, find_layers(model.ir.graph), format)
+    layers = with_attention_obstacles(model, layers, format, _attention_shapes(model, reference))
     _require_layers(model, layers)
     return Prepared(model, layers, reference)
 

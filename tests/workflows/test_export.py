@@ -236,3 +236,16 @@ def test_tensorrts_own_lenet_cache_loses_at_most_half_a_point(data):
     ]
     answers = run(exported, data=heldout["images"][:, None] / np.float32(255))["prob"].argmax(1)
     assert (answers == heldout["labels"]).mean() >= 0.970 - 0.005
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "floats"), [(7, "fp8", ["a"]), (5, "fp8", []), (7, "int8", [])]
+)
+@pytest.mark.filterwarnings("ignore:.*left 1 layer in float")
+def test_a_kernel_that_tensorrt_cannot_run_in_fp8_stays_in_float(tmp_path, size, precision, floats):
+    text = "m (float[N, 3, 8, 8] x) => (float[N, 4, H, W] y) { [a] h = Conv(x, w)  [b] y = Conv(h, v) }"
+    path = save_model(tmp_path / "m.onnx", text, w=gaussian(4, 3, size, size), v=gaussian(4, 4, 1, 1))
+    exported = calib.export(path, minmax(path, gaussian(100, 3, 8, 8)), precision=precision)
+    assert list(exported.float_layers) == floats
+    assert all("a kernel of 49 elements" in reason for reason in exported.float_layers.values())
+    assert len(exported.int8_layers + exported.fp8_layers) == 2 - len(floats)

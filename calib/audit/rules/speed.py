@@ -21,7 +21,6 @@ from calib.table.targets import Release
 _OR_TUNE = "or quantize the float model with `calib tune`."
 # The sizes under which NVIDIA's Model Optimizer leaves a layer in float.
 _LEAST_CHANNELS = 16
-_LARGEST_FP8_KERNEL = 32
 
 
 def check_speed(quantized: Model, release: Release | None) -> Iterator[Finding]:
@@ -93,7 +92,7 @@ def _too_small(node: ir.Node, is_fp8: bool) -> str | None:
         return f"it has only {channels} input or output channels"
     area = math.prod(sizes[2:])
     return (
-        f"its kernel has {area} elements, too many for FP8" if is_fp8 and area > _LARGEST_FP8_KERNEL else None
+        f"its kernel has {area} elements, too many for FP8" if is_fp8 and area > FP8.largest_kernel else None
     )
 
 
