@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import io
 import json
+import random
 import sys
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,7 @@ ROWS = {
     "modelopt": "Model Optimizer",
     "export-mse": "`export`, mse",
     "tune": "`tune`",
+    **{f"tune-{seed}": f"`tune`, shuffle {seed}" for seed in (1, 2)},
 }
 
 
@@ -68,14 +70,17 @@ class Subject:
     def make(self, row: str) -> dict[str, float]:
         """Writes the row's model, and gives what that cost."""
         path, table = self.file(row, "onnx"), self.file(row, "cache")
-        inputs = (self.model, *self.images(judging=False), *DETECTORS[self.model.stem][2], "--device", "cpu")
+        files = self.images(judging=False)
+        if row.startswith("tune-"):  # In another order, other images are held out.
+            random.Random(int(row.removeprefix("tune-"))).shuffle(files)
+        inputs = (self.model, *files, *DETECTORS[self.model.stem][2], "--device", "cpu")
         if row == "modelopt":
             name = ort.InferenceSession(self.model).get_inputs()[0].name
             np.savez(
                 arrays := self.file("calibration", "npz"), **{name: self.pixels(self.images(judging=False))}
             )
             return vars(measure(self.peers_python, PEERS_SCRIPT, row, self.model, arrays, path))
-        if row == "tune":
+        if row.startswith("tune"):
             return vars(measure(*CALIB, "tune", *inputs, "--export", path))
         kind, method = row.split("-")
         cost = measure(*CALIB, "run", *inputs, "--method", method, "-o", table)

@@ -32,11 +32,12 @@ _LARGE_BYTES = 2**23
 
 @dataclass(frozen=True)
 class Score:
-    """`scorecard` has the task's figures, and `losses` each batch's share of the objective."""
+    """`scorecard` has the task's figures, `losses` each batch's share of the objective, and `noises` of the noise."""
 
     sqnr_db: float
     scorecard: Scorecard
     losses: np.ndarray
+    noises: np.ndarray
 
     @cached_property
     def figures(self) -> dict[str, Any]:
@@ -47,16 +48,23 @@ class Score:
         return {"sqnr_db": self.sqnr_db, "agreement": agreement, "drop": drop}
 
     def beats(self, rival: "Score") -> bool:
-        """Whether it does better on the typical sample, by more than luck."""
-        tiny = np.finfo(float).tiny
-        with np.errstate(invalid="ignore"):
-            gains = np.nan_to_num(np.log(rival.losses + tiny) - np.log(self.losses + tiny)).clip(-3, 3)
-        if gains.mean() > gains.std() / np.sqrt(len(gains)):
-            return bool(self.losses.sum() < _SETBACK * rival.losses.sum())
-        return bool(gains.mean() >= 0 and _SETBACK * self.losses.sum() < rival.losses.sum())
+        """By the objective or, where that is too erratic to tell, as a detector's is on few samples, by the noise."""
+        return _is_lower(self.losses, rival.losses) or (
+            _is_lower(self.noises, rival.noises) and not _is_lower(rival.losses, self.losses)
+        )
 
     def meets(self, max_drop: float) -> bool:
         return (drop := self.figures["drop"]) is not None and drop <= max_drop + 1e-12
+
+
+def _is_lower(losses: np.ndarray, rivals: np.ndarray) -> bool:
+    """Whether `losses` are lower on the typical sample, by more than luck."""
+    tiny = np.finfo(float).tiny
+    with np.errstate(invalid="ignore"):
+        gains = np.nan_to_num(np.log(rivals + tiny) - np.log(losses + tiny)).clip(-3, 3)
+    if gains.mean() > gains.std() / np.sqrt(len(gains)):
+        return bool(losses.sum() < _SETBACK * rivals.sum())
+    return bool(gains.mean() >= 0 and _SETBACK * losses.sum() < rivals.sum())
 
 
 class Validation:
@@ -92,7 +100,7 @@ class Validation:
     def score(self, quantized: Model, batches: int | None = None) -> Score:
         """On the first `batches`, or on all."""
         self.tidy()
-        runner, card = self._device.runner(quantized, self._watched), Scorecard(self._device, self.rules)
+        runner, scorecard = self._device.runner(quantized, self._watched), Scorecard(self._device, self.rules)
 
         def run(stack: list[tuple[int, Batch]]) -> Iterator[tuple[tuple[Batch, Feeds], Feeds]]:
             return zip(
@@ -103,11 +111,12 @@ class Validation:
         for (batch, fp32), result in self._device.map_stacks(
             run, range(len(self.batches))[:batches], self._load
         ):
-            card.add(batch, self._at_outputs(fp32), self._at_outputs(result))
+            scorecard.add(batch, self._at_outputs(fp32), self._at_outputs(result))
             of_sqnr.append(self.sqnr.energies(batch, fp32, result))
             is_same = self.objective is self.sqnr
             of_objective.append(of_sqnr[-1] if is_same else self.objective.energies(batch, fp32, result))
-        return Score(decibels(losses(of_sqnr).sum()), card, losses(of_objective))
+        noises = losses(of_sqnr)
+        return Score(decibels(noises.sum()), scorecard, losses(of_objective), noises)
 
     def tidy(self) -> None:
         """Free the float model's session once its outputs are all kept, and the weights of candidates that lost."""

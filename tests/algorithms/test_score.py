@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from calib.algorithms.validation import Score
+
+ERRATIC = [0.1, 8, 0.2, 5, 1, 0.3, 4, 0.8]
+
+
+def score(losses, noises):
+    return Score(0, None, np.resize(np.float64(losses), 8), np.resize(np.float64(noises), 8))
+
+
+@pytest.mark.parametrize(
+    ("losses", "noises", "wins"),
+    [(0.5, 2, True), (ERRATIC, 0.5, True), (ERRATIC, 1, False), (ERRATIC, ERRATIC, False), (2, 0.5, False)],
+)
+def test_the_noise_decides_only_where_the_objective_cannot(losses, noises, wins):
+    assert score(losses, noises).beats(score(1, 1)) == wins
