@@ -44,3 +44,11 @@ def test_channels_that_meet_anything_else_are_left_alone(tmp_path, between):
     text = f"m (float[1,4,3,3] x) => (y) {{ a = Conv (x, w)  {between}  y = Conv (b, w) }}"
     path = save_model(tmp_path / "m.onnx", text, w=weights(4, 4, 1, 1), two=np.float32(2))
     assert not find_channels(load_model(path).ir.graph)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_clips_bound_is_read_whatever_its_rank(tmp_path, shape):
+    text = "m (float[1,4,3,3] x) => (y) { a = Conv (x, w)  b = Clip (a, low, high)  y = Conv (b, w) }"
+    bounds = {"low": np.zeros(shape, "f"), "high": np.full(shape, 6, "f")}
+    path = save_model(tmp_path / "m.onnx", text, w=weights(4, 4, 1, 1), **bounds)
+    assert [each.ceilings for each in find_channels(load_model(path).ir.graph)] == [{"b": 6}]

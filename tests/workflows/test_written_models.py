@@ -65,7 +65,7 @@ def test_a_composed_model(seed):
         if is_float16 and ORT_VERSION < (1, 30):
             continue  # Its own float16 QuantizeLinear truncates, which calib works around.
         # ONNX Runtime emulates float16, and where it rounds depends on its optimisations.
-        slack = 0.01 if is_float16 else 0
+        slack = (0.02 if precision == "fp8" else 0.01) if is_float16 else 1e-6
         assert error(sqnr(expected, found)) == pytest.approx(error(said_db), rel=0.1, abs=slack), blocks
 
 

@@ -48,7 +48,7 @@ def _spread(start: ir.Value, channels: Channels) -> bool:
         elif writer is not None and _commutes(writer):
             linked += [operand(writer, index) for index in range(2 if writer.op_type == "Add" else 1)]
             if writer.op_type == "Clip" and optional(writer, 2) is not None:
-                channels.ceilings[name_of(value)] = float(constant(writer.inputs[2]))
+                channels.ceilings[name_of(value)] = constant(writer.inputs[2]).item()
         else:
             closed = False
         for reader, index in value.uses():
