@@ -147,6 +147,7 @@ def range_search(candidate: Candidate, context: Context, most: int = 8, samples:
         }
 
     def counted(names: Collection[str], samples: int) -> tuple[dict[str, Histogram], np.ndarray]:
+        context.validation.tidy()
         return count_values(context.device, model, names, data, range(data.count_for(samples)))
 
     members = most_doubtful(
@@ -158,9 +159,11 @@ def range_search(candidate: Candidate, context: Context, most: int = 8, samples:
     chosen = _extreme_batches(
         peaks, *map(data.count_for, (PROBE_SAMPLES - _EXTREME_SAMPLES, _EXTREME_SAMPLES))
     )
+    context.validation.tidy()
     # The extreme ones come first, in case there is not memory for all.
     prober = Prober(model, context.objective, (data[index] for index in reversed(chosen)))
     probed, _ = count_values(context.device, model, suspects, prober.batches, range(len(prober.batches)))
+    context.validation.tidy()
     ranges = _best_ranges(
         [
             _Family(
