@@ -11,6 +11,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from calib._util.heap import trim_heap
 from calib._util.progress import progress_bar
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.histograms import count_values
@@ -50,7 +51,7 @@ class _Family:
     whole: Histogram
 
     def noise_at(self, range_: float) -> float:
-        return self.prober.loss(self._plan(range_))
+        return float(self._noises_at(range_).sum())
 
     @cached_property
     def rounding_noise(self) -> float:
@@ -101,7 +102,7 @@ class _Family:
 
     def _expected_noises(self, range_: float) -> np.ndarray:
         """The few samples miss the rare large values, or have too many. The histograms say by how much."""
-        noises = self.prober.losses(self._plan(range_))
+        noises = self._noises_at(range_)
         seen, usual = (self._errors(each, np.array([range_]))[1][0] for each in (self.probed, self.whole))
         weight = min(self.weights[1], noises.sum() / seen) if seen else self.weights[1]
         return noises + weight * (usual - seen) / len(noises)
@@ -109,8 +110,9 @@ class _Family:
     def _errors(self, histogram: Histogram, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return errors_by_range(histogram, ranges, self.spec.format.largest)
 
-    def _plan(self, range_: float) -> Plan:
-        return Plan(dict.fromkeys(self.edges, Spec.for_range(self.spec.format, range_)))
+    def _noises_at(self, range_: float) -> np.ndarray:
+        trim_heap()  # Each probe has a session of its own, and the last one's memory is not reused.
+        return self.prober.losses(Plan(dict.fromkeys(self.edges, Spec.for_range(self.spec.format, range_))))
 
 
 def range_search(candidate: Candidate, context: Context, most: int = 8, samples: int = 128) -> Candidate:
