@@ -79,10 +79,14 @@ def _tensors_helped(
     ]
     plans = [plan.only(edge for edge in carried if carried[edge] in names) for names in stretches]
     batches = [held_out[index] for index in range(min(len(held_out), PROBE_SAMPLES))]
-    before, after = (Prober(each, context.objective, batches).each_loss(plans) for each in (model, equal))
+
+    def losses(each: Model) -> list[float]:
+        context.validation.tidy()
+        return Prober(each, context.objective, batches).each_loss(plans)
+
     return [
         name
-        for names, old, new in zip(stretches, before, after, strict=True)
+        for names, old, new in zip(stretches, losses(model), losses(equal), strict=True)
         if new < _WORTHWHILE * old
         for name in names
     ]

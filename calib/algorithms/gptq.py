@@ -77,7 +77,7 @@ def compensated(
 
 def _hessian(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The features by rising energy, and their damped covariance in that order."""
-    groups, features, count = patches.shape
+    _, features, count = patches.shape
     covariance = patches @ patches.swapaxes(1, 2)
     diagonal = np.arange(features)
     energies = covariance[:, diagonal, diagonal]
@@ -86,7 +86,12 @@ def _hessian(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     damping = _RIDGE_FOR_FEW * features / count * (energies + mean) / 2 + _RIDGE * mean
     covariance[:, diagonal, diagonal] += np.where(mean > 1e-30, damping, 1)
     order = np.argsort(energies)
-    return order, covariance[np.arange(groups)[:, None, None], order[:, :, None], order[:, None, :]]
+    # In place, since it is among the largest arrays. It is symmetric, so its rows are ordered as its columns are.
+    for side in (covariance, covariance.swapaxes(1, 2)):
+        for start in range(0, features, _BLOCK):
+            rows = side[:, start : start + _BLOCK]
+            rows[...] = np.take_along_axis(rows, order[:, None], 2)
+    return order, covariance
 
 
 def _round_with_feedback(

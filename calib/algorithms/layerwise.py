@@ -51,6 +51,7 @@ def fit_layers(candidate: Candidate, context: Context, rounding: Rounding) -> Ca
             stop, node = following or start + 1, rounded.nodes[start]
             spec = None if layer.name in plan.float_layers else plan.specs[layer.inputs[0]]
             fitting, checking = walk.observe(start, stop, spec)
+            trim_heap()
             if fitting.patches.size:  # A second stage may get no rows from any of the samples.
                 specs |= _fit(editor, node, fitting, checking, spec.format if spec else None, rounding)
             del fitting, checking  # They are the largest arrays of the search.

@@ -148,33 +148,28 @@ def range_search(candidate: Candidate, context: Context, most: int = 8, samples:
             for spec in (*sorted(errors, key=errors.__getitem__, reverse=True)[:most], *last)
         }
 
-    def counted(names: Collection[str], samples: int) -> tuple[dict[str, Histogram], np.ndarray]:
+    def counted(names: Collection[str], batches: Sequence[int]) -> tuple[dict[str, Histogram], np.ndarray]:
+        found = count_values(context.device, model, names, data, batches)
         context.validation.tidy()
-        return count_values(context.device, model, names, data, range(data.count_for(samples)))
+        return found
 
-    members = most_doubtful(
-        context.histograms or counted(dict.fromkeys(tensors.values()), _SAMPLES_TO_SHORTLIST)[0]
-    )
+    context.validation.tidy()
+    few = range(data.count_for(_SAMPLES_TO_SHORTLIST))
+    members = most_doubtful(context.histograms or counted(dict.fromkeys(tensors.values()), few)[0])
     suspects = dict.fromkeys(tensors[edge] for edges in members.values() for edge in edges)
-    whole, peaks = counted(suspects, samples)
+    whole, peaks = counted(suspects, range(data.count_for(samples)))
     whole = dict(context.histograms or whole)
     chosen = _extreme_batches(
         peaks, *map(data.count_for, (PROBE_SAMPLES - _EXTREME_SAMPLES, _EXTREME_SAMPLES))
     )
-    context.validation.tidy()
-    # The extreme ones come first, in case there is not memory for all.
-    prober = Prober(model, context.objective, (data[index] for index in reversed(chosen)))
-    probed, _ = count_values(context.device, model, suspects, prober.batches, range(len(prober.batches)))
-    context.validation.tidy()
+    # They are counted before the prober holds its sessions, and again only if it has no memory for some.
+    probed, _ = counted(suspects, chosen)
+    prober = Prober(model, context.objective, (data[index] for index in chosen))
+    if len(prober.batches) < len(chosen):
+        probed, _ = counted(suspects, chosen[: len(prober.batches)])
     ranges = _best_ranges(
         [
-            _Family(
-                prober,
-                edges,
-                spec,
-                histogram_of(spec, probed),
-                histogram_of(spec, whole),
-            )
+            _Family(prober, edges, spec, histogram_of(spec, probed), histogram_of(spec, whole))
             for spec, edges in members.items()
         ]
     )
@@ -213,7 +208,10 @@ def _own_error(spec: Spec, histogram: Histogram) -> float:
 
 
 def _extreme_batches(peaks: np.ndarray, given: int, more: int) -> list[int]:
-    """The first `given` batches, and up to `more` that bring the tensors nearest to their peaks."""
+    """The first `given` batches, and up to `more` that bring the tensors nearest to their peaks.
+
+    The extreme ones lead, in case there is not memory for all.
+    """
     finite = np.nan_to_num(peaks, posinf=0)
     reach = (finite / np.maximum(finite.max(0), np.finfo(float).tiny)) ** 2
     chosen = list(range(min(given, len(reach))))
@@ -221,7 +219,7 @@ def _extreme_batches(peaks: np.ndarray, given: int, more: int) -> list[int]:
         gains = np.maximum(reach - reach[chosen].max(0), 0).sum(1)
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))
-    return chosen
+    return chosen[::-1]
 
 
 def errors_by_range(histogram: Histogram, ranges: np.ndarray, levels: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Scores candidates against the user's own model, on samples that nothing was fitted to."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -96,6 +97,9 @@ class Validation:
             # Where the samples hold nothing to detect, only the raw outputs are left to go by.
             if any(detection.energies(batch, fp32, fp32).any() for batch, fp32 in runs):
                 self.objective = detection
+        if self._kept:
+            # The rest are made now, so that the float model's session is gone before a candidate's opens.
+            deque(device.map_stacks(self._references, range(len(first), len(batches)), self._load), maxlen=0)
 
     def score(self, quantized: Model, batches: int | None = None) -> Score:
         """On the first `batches`, or on all."""
