@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import sst2
 from harness import CALIB, MODELS, PEERS_SCRIPT, WORK, machine, measure, plain_session, print_table
-from tokenizers import Tokenizer
 
 import calib
 
@@ -74,17 +74,8 @@ class Subject:
         return {"floor": (seconds := float(floor.read_text())), "ratio": cost.seconds / seconds, **vars(cost)}
 
     def _tokens(self, part: str) -> dict[str, np.ndarray]:
-        sentences = [line.split("\t")[1] for line in self.given.sentences.read_text("utf-8").splitlines()[1:]]
-        tokenizer = Tokenizer.from_file(str(self.model.with_suffix(".tokenizer.json")))
-        tokenizer.enable_padding(length=64)
-        tokenizer.enable_truncation(64)
-        rows = tokenizer.encode_batch(
-            sentences[:CALIBRATING] if part == "calibration" else sentences[CALIBRATING:][:JUDGING]
-        )
-        return {
-            "input_ids": np.array([row.ids for row in rows]),
-            "attention_mask": np.array([row.attention_mask for row in rows]),
-        }
+        rows = slice(CALIBRATING) if part == "calibration" else slice(CALIBRATING, CALIBRATING + JUDGING)
+        return sst2.tokenize(self.given.sentences, self.model, rows)
 
     def _pixels(self, part: str) -> dict[str, np.ndarray]:
         count, recipe = (

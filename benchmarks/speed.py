@@ -20,6 +20,7 @@ from statistics import median
 
 import numpy as np
 import peers
+import sst2
 from harness import CALIB, MODELS, PEERS_SCRIPT, Cost, machine, measure, print_table
 
 CLASSIFIERS = ("resnet18", "resnet50", "efficientnet_lite0")
@@ -32,7 +33,6 @@ PEERS = {
     "minilm": ("modelopt",),
     "dinov2": ("modelopt",),
 }
-TOKENS = 64
 
 
 def calib_run(model: Path, images: Path, *more: object) -> tuple[object, ...]:
@@ -46,15 +46,7 @@ def write_inputs(model: Path, given: argparse.Namespace, path: Path) -> None:
     from calib.model.load import load_model
 
     if model.stem == "minilm":
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(str(model.with_suffix(".tokenizer.json")))
-        tokenizer.enable_padding(length=TOKENS)
-        tokenizer.enable_truncation(TOKENS)
-        lines = given.sentences.read_text("utf-8").splitlines()[1:][: given.samples]
-        encoded = tokenizer.encode_batch([line.split("\t")[1] for line in lines])
-        ids, masks = zip(*((each.ids, each.attention_mask) for each in encoded), strict=True)
-        np.savez(path, input_ids=ids, attention_mask=masks)
+        np.savez(path, **sst2.tokenize(given.sentences, model, slice(given.samples)))
         return
     is_yolo = model.stem == "yolov8n_320"
     recipe = calib.Preprocess.preset("yolo", size=320) if is_yolo else model.with_suffix(".preprocessor.json")

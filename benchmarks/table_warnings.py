@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sst2
 from harness import MODELS, WORK, print_table
 
 import calib
@@ -99,9 +100,10 @@ def subjects(data: Path) -> Iterator[Subject]:
         yield on_imagenet(name, title, MODELS / f"{name}.onnx", preprocess, samples)
     preprocess = calib.Preprocess.read(MODELS / "dinov2.preprocessor.json")
     yield on_imagenet("dinov2", "DINOv2-small", MODELS / "dinov2.onnx", preprocess, 32)
-    sentences = calib.BatchStream(MODELS / "sst2_calib.npz", samples=100)
-    others = partial(calib.BatchStream, MODELS / "sst2_eval.npz")
-    yield Subject("minilm", "MiniLM", MODELS / "minilm.onnx", sentences, others, 48, "none")
+    tokens = partial(sst2.tokenize, data / "sst2/dev.tsv", minilm := MODELS / "minilm.onnx")
+    sentences = calib.BatchStream(tokens(slice(100)))
+    others = partial(calib.BatchStream, tokens(slice(128, None)))
+    yield Subject("minilm", "MiniLM", minilm, sentences, others, 48, "none")
     images = sorted((data / "coco128/images").rglob("*.jpg"))
     first, rest = ([each for i, each in enumerate(images) if (i % 8 < 3) == side] for side in (True, False))
     for name, (title, preprocess, task) in DETECTORS.items():
