@@ -50,9 +50,10 @@ class Score:
 
     def beats(self, rival: "Score") -> bool:
         """By the objective or, where that is too erratic to tell, as a detector's is on few samples, by the noise."""
-        return _is_lower(self.losses, rival.losses) or (
-            _is_lower(self.noises, rival.noises) and not _is_lower(rival.losses, self.losses)
-        )
+        if _is_lower(self.losses, rival.losses):
+            return True
+        is_worse = _is_lower(rival.losses, self.losses) or self.losses.sum() > _SETBACK * rival.losses.sum()
+        return not is_worse and _is_lower(self.noises, rival.noises)
 
     def meets(self, max_drop: float) -> bool:
         return (drop := self.figures["drop"]) is not None and drop <= max_drop + 1e-12

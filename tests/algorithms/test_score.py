@@ -16,3 +16,8 @@ def score(losses, noises):
 )
 def test_the_noise_decides_only_where_the_objective_cannot(losses, noises, wins):
     assert score(losses, noises).beats(score(1, 1)) == wins
+
+
+@pytest.mark.parametrize("worst", [30, 1000, np.inf])
+def test_less_noise_does_not_excuse_a_ruined_sample(worst):
+    assert not score([worst, *[0.6] * 7], 0.8).beats(score(1, 1))
