@@ -21,7 +21,7 @@ from calib.model.plugins import Plugins
 from calib.plan.exclusions import find_exclusions
 from calib.plan.placement import place
 from calib.plan.plan import Plan
-from calib.plan.spec import FP8, number_format
+from calib.plan.spec import FP8, NumberFormat, number_format
 from calib.runtime.choice import choose_device
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
@@ -126,7 +126,7 @@ def tune(
     plain = search.best_plain(
         {each: place(prepared.model, prepared.layers, tables[each], exclusions, format) for each in methods}
     )
-    _check_start(original, plain, max_drop, has_labels=labels is not None)
+    _check_start(original, plain, format, max_drop, has_labels=labels is not None)
     final = search.improved(plain, max_float)
 
     plan = final.candidate.plan
@@ -180,11 +180,14 @@ def _split(device: Device, model: Model, stream: BatchStream, *, for_drop: bool)
     return held_out, Dataset(device, model, stream, samples[count:], device.memory.samples - held_out.bytes)
 
 
-def _check_start(model: Model, plain: Step, max_drop: float | None, *, has_labels: bool) -> None:
+def _check_start(
+    model: Model, plain: Step, format: NumberFormat, max_drop: float | None, *, has_labels: bool
+) -> None:
     if not plain.candidate.plan.quantized_layers:
         name, reason = next(iter(plain.candidate.plan.float_layers.items()))
+        remedy = "Narrow --exclude" if format.is_uniform else "Pass --precision int8, narrow --exclude"
         raise CalibError(
-            f"No layer of {model.name} is left to quantize. For '{name}', {reason}. Narrow --exclude, or pass --plugin."
+            f"No layer of {model.name} is left to quantize. For '{name}', {reason}. {remedy}, or pass --plugin."
         )
     if max_drop is not None and plain.score.figures["drop"] is None:
         raise CalibError(

@@ -215,6 +215,14 @@ def test_a_method_that_clips_what_the_few_held_out_samples_lack_is_not_chosen(tm
     assert result.to_dict()["method"] == "mse"
 
 
+def test_a_model_with_no_fp8_kernel_is_pointed_to_int8(tmp_path):
+    text = "m (float[N, 3, 8, 8] x) => (float[N, 4, 2, 2] y) { y = Conv(x, w) }"
+    path, x = save_model(tmp_path / "m.onnx", text, w=gaussian(4, 3, 7, 7)), gaussian(100, 3, 8, 8)
+    with pytest.raises(calib.CalibError, match=r"kernel of 49 elements.*--precision int8"):
+        calib.tune(path, x, precision="fp8")
+    assert len(calib.tune(path, x, precision="int8").model.int8_layers) == 1
+
+
 def test_mistakes_are_named_before_the_search(net, images, tmp_path):
     with pytest.raises(calib.CalibError, match="--max-drop has nothing to measure"):
         calib.tune(attention(tmp_path / "m.onnx"), sentences(100), max_drop=0.01)
