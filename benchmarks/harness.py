@@ -4,8 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -30,16 +28,12 @@ class Cost:
 
 def measure(*command: object) -> Cost:
     """Wall time and peak resident memory of a command, which must succeed."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log, cwd=ROOT)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            raise subprocess.CalledProcessError(process.returncode, process.args, log.read().decode())
-    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6)
+    words = [str(word) for word in command]
+    stopwatch = (sys.executable, "-S", ROOT / "benchmarks/stopwatch.py")
+    done = subprocess.run([*stopwatch, *words], capture_output=True, text=True, cwd=ROOT, check=False)
+    if done.returncode:
+        raise subprocess.CalledProcessError(done.returncode, words, done.stderr)
+    return Cost(*map(float, done.stdout.split()))
 
 
 def plain_session(model: Path) -> "onnxruntime.InferenceSession":

@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -63,9 +62,7 @@ def rows(name: str, given: argparse.Namespace, folder: Path) -> Iterator[tuple[o
         ours = calib_run(model, data, "--device", "cpu", "-o", out)
     else:
         data = folder / "inputs.npz"
-        # In a process of its own, since a child's peak memory starts from its parent's.
-        with ProcessPoolExecutor(1) as pool:
-            pool.submit(write_inputs, model, given, data).result()
+        write_inputs(model, given, data)
         ours = (*CALIB, "run", model, data, "--device", "cpu", "-o", out)
 
     def peer_cost(python: object, peer: str) -> Cost:
