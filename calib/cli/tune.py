@@ -63,6 +63,7 @@ def command(
     """Tune ranges and weights for the most accurate INT8 or FP8 model. Exits with 1 if a limit is missed."""
     import_onnx_ir()
     from calib.model.load import load_model
+    from calib.runtime.resources import return_freed_memory
     from calib.workflows.sensitivity import sensitivity
     from calib.workflows.tune import tune
 
@@ -78,6 +79,7 @@ def command(
     options = choices | where.arguments()
     options.update(max_float=max_float, max_drop=scoring.max_drop)
     result = tune(loaded, stream, exclude=exclude or (), fp16=fp16, precision=precision, **options)
+    return_freed_memory()  # The search's other candidates hold a copy of the weights each.
     if export:
         result.model.write(export)
     if output:
