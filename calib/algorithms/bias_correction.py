@@ -3,11 +3,11 @@
 from calib.algorithms.algorithm import Candidate, Context
 from calib.algorithms.layerwise import fit_layers, nearest
 
-_ENOUGH_FOR_GPTQ = 32
+ENOUGH_FOR_GPTQ = 32
 
 
 def bias_correction(candidate: Candidate, context: Context) -> Candidate:
     """GPTQ does this as it goes. It is for samples that are too few to fit weights to."""
-    if candidate.is_fitted or context.data.samples >= _ENOUGH_FOR_GPTQ:
+    if candidate.is_fitted or context.data.samples >= ENOUGH_FOR_GPTQ:
         return candidate
     return fit_layers(candidate, context, nearest)

@@ -55,6 +55,10 @@ class Score:
         is_worse = _is_lower(rival.losses, self.losses) or self.losses.sum() > _SETBACK * rival.losses.sum()
         return not is_worse and _is_lower(self.noises, rival.noises)
 
+    def holds_up_against(self, rival: "Score") -> bool:
+        """Whether these samples fail to show that it is worse."""
+        return not rival.beats(self) and bool(self.losses.sum() < _SETBACK * rival.losses.sum())
+
     def meets(self, max_drop: float) -> bool:
         return (drop := self.figures["drop"]) is not None and drop <= max_drop + 1e-12
 

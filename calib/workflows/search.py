@@ -7,7 +7,7 @@ from functools import partial
 
 from calib._util.progress import begin_stage
 from calib.algorithms.algorithm import Algorithm, Candidate, Context
-from calib.algorithms.bias_correction import bias_correction
+from calib.algorithms.bias_correction import ENOUGH_FOR_GPTQ, bias_correction
 from calib.algorithms.equalization import equalization
 from calib.algorithms.gptq import as_if_fitted, gptq
 from calib.algorithms.mixed_precision import float_attention, float_layers, most_sensitive
@@ -135,6 +135,9 @@ class Search:
         quantizes_less = new.model is old.model and len(new.plan.specs) < len(old.plan.specs)
         if step.name in _SELF_VALIDATED or quantizes_less or step.score.beats(current.score):
             return True
+        if new.is_fitted and self._context.data.samples >= ENOUGH_FOR_GPTQ:
+            # Each layer's fit was checked on thousands of values. A few dozen logits can miss a gain of 3 dB.
+            return step.score.holds_up_against(current.score)
         if not is_rewritten:
             return False
         # It has moved noise into the weights, where fitting will remove most of it.

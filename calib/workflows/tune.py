@@ -185,7 +185,7 @@ def _check_start(
 ) -> None:
     if not plain.candidate.plan.quantized_layers:
         name, reason = next(iter(plain.candidate.plan.float_layers.items()))
-        remedy = "Narrow --exclude" if format.is_uniform else "Pass --precision int8, narrow --exclude"
+        remedy = "Pass --precision int8, narrow --exclude" if format is FP8 else "Narrow --exclude"
         raise CalibError(
             f"No layer of {model.name} is left to quantize. For '{name}', {reason}. {remedy}, or pass --plugin."
         )

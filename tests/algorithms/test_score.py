@@ -21,3 +21,14 @@ def test_the_noise_decides_only_where_the_objective_cannot(losses, noises, wins)
 @pytest.mark.parametrize("worst", [30, 1000, np.inf])
 def test_less_noise_does_not_excuse_a_ruined_sample(worst):
     assert not score([worst, *[0.6] * 7], 0.8).beats(score(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("losses", "holds_up"), [(0.5, True), (ERRATIC, True), (1.2, False), ([30, *[0.6] * 7], False)]
+)
+def test_a_fit_holds_up_unless_it_is_clearly_worse_or_ruins_a_sample(losses, holds_up):
+    assert score(losses, losses).holds_up_against(score(1, 1)) == holds_up
+
+
+def test_nothing_holds_up_against_an_exact_model():
+    assert not score(0, 0).holds_up_against(score(0, 0))
