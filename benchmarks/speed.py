@@ -22,6 +22,9 @@ import peers
 import sst2
 from harness import CALIB, MODELS, PEERS_SCRIPT, Cost, machine, measure, print_table
 
+import calib
+from calib.model.load import load_model
+
 CLASSIFIERS = ("resnet18", "resnet50", "efficientnet_lite0")
 PEERS = {
     # On larger models, ort-entropy needs tens of gigabytes, and ort-entropy-2048 a quarter of an hour.
@@ -41,9 +44,6 @@ def calib_run(model: Path, images: Path, *more: object) -> tuple[object, ...]:
 
 
 def write_inputs(model: Path, given: argparse.Namespace, path: Path) -> None:
-    import calib
-    from calib.model.load import load_model
-
     if model.stem == "minilm":
         np.savez(path, **sst2.tokenize(given.sentences, model, slice(given.samples)))
         return
