@@ -8,7 +8,7 @@ from calib._util.text import counted, some
 from calib.audit.commands import ending_in
 from calib.cli.output import FINDING, Format, columns, complain, say, say_json
 from calib.metrics.gates import Figures
-from calib.metrics.scores import caption, class_name, costliest_classes, figure_table, kept_in
+from calib.metrics.scores import caption, class_name, costliest_classes, figure_table, step_table
 
 _LAYERS_SHOWN, _CLASSES_SHOWN = 10, 5
 
@@ -73,11 +73,7 @@ def _layer_rows(layers: Sequence[Figures]) -> Iterator[list[str]]:
 def tune_summary(figures: Figures, has_table: bool) -> Iterator[str]:
     fitted, held_out = counted(figures["samples_fitted"], "sample"), figures["samples_held_out"]
     yield from (f"Tuned on {fitted} and evaluated on {held_out:,} others, in simulation.", "")
-    rows = [["Step", "SQNR dB", "Agreement", "Kept in"]]
-    for each in figures["steps"]:
-        agreement = "" if each["agreement"] is None else f"{each['agreement']:.1%}"
-        rows.append([each["step"], f"{each['sqnr_db']:.1f}", agreement, kept_in(each, has_table=has_table)])
-    yield from (*columns(rows, right=(1, 2)), "")
+    yield from (*columns(step_table(figures["steps"], has_table=has_table), right=(1, 2)), "")
     if added := figures["multiplications_added"]:
         yield f"Smoothing added {counted(added, 'Mul node')}, where its factors could not be folded into a layer."
     floats = figures["float_layers"]

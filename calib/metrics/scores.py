@@ -89,6 +89,15 @@ def _cell(figures: Figures, key: str) -> str:
     return f"{value:.1%}" + (f" [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else "")
 
 
+def step_table(steps: Sequence[Figures], *, has_table: bool) -> list[list[str]]:
+    """The titles, and a row for each step that `tune` tried."""
+    rows = [["Step", "SQNR dB", "Agreement", "Kept in"]]
+    for each in steps:
+        agreement = "" if each["agreement"] is None else f"{each['agreement']:.1%}"
+        rows.append([each["step"], f"{each['sqnr_db']:.1f}", agreement, kept_in(each, has_table=has_table)])
+    return rows
+
+
 def kept_in(step: Figures, *, has_table: bool) -> str:
     """Which of the files that `tune` writes contain this step."""
     if not step["kept"]:

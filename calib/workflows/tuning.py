@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from calib._util.text import counted, notebook_html
+from calib.metrics.scores import step_table
 from calib.stream.sample import Sample
 from calib.table.table import Table
 from calib.workflows.qdq_model import QdqModel
@@ -42,7 +43,10 @@ class Tuning:
         return f"<{self._title()}>"
 
     def _repr_html_(self) -> str:
-        return notebook_html(self._title(), self.to_frame())
+        import pandas as pd
+
+        titles, *rows = step_table(self._figures["steps"], has_table=True)
+        return notebook_html(self._title(), pd.DataFrame(rows, columns=titles).set_index(titles[0]))
 
     def _title(self) -> str:
         return (

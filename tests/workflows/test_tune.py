@@ -47,6 +47,13 @@ def test_the_model_has_the_tables_scales_and_weights_on_their_grid(tuned):
     assert tuned.table["r"] == tuned.table["p"]
 
 
+def test_a_notebook_says_which_file_holds_each_step(tuned):
+    page = tuned._repr_html_()
+    assert "the Q/DQ model only" in page.partition("<th>equalization</th>")[2].partition("</tr>")[0]
+    assert f"<td>{tuned.sqnr_db:.1f}</td>" in page
+    assert "needs_qdq" not in page
+
+
 def test_threads_do_not_change_the_result(uneven, images, tuned):
     assert calib.tune(uneven, images, threads=3).model.to_proto() == tuned.model.to_proto()
 
