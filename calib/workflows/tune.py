@@ -149,7 +149,7 @@ def tune(
         "table_sqnr_db": table_score.sqnr_db,
         "multiplications_added": len(final.candidate.model.ir.graph) - len(prepared.model.ir.graph),
         **_float_figures(prepared, plan, table, context),
-        "steps": _step_figures(search.trials, final),
+        "steps": _step_figures(search.trials, final, format),
     }
     return Tuning(table, quantized, figures, [sample for batch in held_out for sample in batch.samples])
 
@@ -200,14 +200,17 @@ def _check_start(
         )
 
 
-def _step_figures(trials: Sequence[tuple[str, Score]], final: Step) -> list[dict[str, Any]]:
-    """A table holds only ranges for the user's own weights, and can leave a layer in float."""
+def _step_figures(
+    trials: Sequence[tuple[str, Score]], final: Step, format: NumberFormat
+) -> list[dict[str, Any]]:
+    """A table holds only INT8 ranges for the user's own weights, and can leave a layer in float."""
+    in_table = (*METHODS, FLOAT_LAYERS) if format.is_uniform else (FLOAT_LAYERS,)
     return [
         {
             "step": name,
             **score.figures,
             "kept": any(step.score is score for step in final.lineage),
-            "needs_qdq": name not in (*METHODS, FLOAT_LAYERS),
+            "needs_qdq": name not in in_table,
         }
         for name, score in trials
     ]

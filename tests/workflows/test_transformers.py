@@ -124,6 +124,7 @@ def test_attention_in_float_does_not_count_toward_max_float(tmp_path):
 def test_fp8_goes_through_the_same_plan(model):
     tuned = calib.tune(model, DATA, precision="fp8")
     assert (set(LINEAR) <= set(tuned.model.fp8_layers), tuned.model.int8_layers) == (True, ())
+    assert tuned.to_frame().loc["minmax", ["kept", "needs_qdq"]].tolist() == [True, True]
     proto = tuned.model.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     assert onnx.TensorProto.INT8 not in {each.data_type for each in proto.graph.initializer}
