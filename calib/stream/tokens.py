@@ -34,6 +34,11 @@ class TokenizerFile:
         if not self.path.exists():
             raise CalibError(f"{self.path}: no such tokenizer file. {remedy}")
         self._library = require("tokenizers", extra="text", purpose="--tokenizer")
+        if not self._library.__version__.startswith("0."):
+            raise CalibError(
+                f"--tokenizer cannot use tokenizers {self._library.__version__}, whose API changed in 1.0. "
+                "Run: pip install 'tokenizers<1'"
+            )
         try:
             self._json = self._library.Tokenizer.from_str(decode_text(read_bytes(self.path))).to_str()
         except BaseException as error:  # A Rust panic is not an Exception.

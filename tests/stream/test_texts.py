@@ -104,3 +104,9 @@ def test_the_command(cli, tmp_path, tokenizer):
     assert "--tokenizer tokenizer.json" in cli(*run).err
     assert "no such tokenizer file" in cli(*run, "--tokenizer", tmp_path / "absent.json").err
     assert "is not a tokenizer file" in cli(*run, "--tokenizer", tmp_path / "vocab.txt").err
+
+
+def test_a_later_tokenizers_is_refused_with_the_release_to_install(opened, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(CalibError, match=r"tokenizers 1\.0\.1.* pip install 'tokenizers<1'"):
+        opened()
