@@ -11,6 +11,7 @@ import numpy as np
 from calib.algorithms.objective import DetectionObjective, Objective, losses
 from calib.graph.patterns.head import before_head
 from calib.metrics.comparison import comparisons
+from calib.metrics.gates import drop_of
 from calib.metrics.rules import Rules, settled
 from calib.metrics.scorecard import Scorecard
 from calib.metrics.sqnr import decibels
@@ -42,11 +43,8 @@ class Score:
 
     @cached_property
     def figures(self) -> dict[str, Any]:
-        """`drop` is the loss of accuracy or, with no labels, the share of the float model's answers that change."""
         figures = self.scorecard.figures()
-        agreement = figures["agreement"]
-        drop = figures.get("drop", None if agreement is None else 1 - agreement)
-        return {"sqnr_db": self.sqnr_db, "agreement": agreement, "drop": drop}
+        return {"sqnr_db": self.sqnr_db, "agreement": figures["agreement"], "drop": drop_of(figures)}
 
     def beats(self, rival: "Score") -> bool:
         """By the objective or, where that is too erratic to tell, as a detector's is on few samples, by the noise."""

@@ -20,7 +20,7 @@ from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import Format, FormatOption, ReportOption
 from calib.cli.score_summary import finish, tune_summary
 from calib.errors import CalibError, notify, warn
-from calib.metrics.gates import Figures, Gates
+from calib.metrics.gates import Figures, Gates, drop_of, is_all_float
 from calib.metrics.verdict import POOR, verdict_on
 from calib.table.header import DEFAULT_VERSION, make_header
 
@@ -90,7 +90,10 @@ def command(
     outcomes = _evaluate(result, written, steps, choices, where)
     if output and (verdict := verdict_on(outcomes[-1].figures)).grade == POOR:
         warn(f"{verdict.headline} {verdict.evidence} Only a Q/DQ model can hold most of what tune gains.")
-    figures |= _ending(figures, outcomes[0].figures, gates, steps)
+    figures |= _ending(outcomes[0].figures, gates, steps)
+    if output and export and not is_all_float(outcomes[-1].figures):
+        for line in _missed(outcomes[-1].figures, gates, scoring.max_drop):
+            warn(f"{line} The exit code is for {export} alone.")
     if report:
         from calib.report.evaluation import write_evaluation_report
 
@@ -122,19 +125,12 @@ def _evaluate(
     return side_by_side(steps.model, written, stream, rules, device, samples=tuning._held_out)
 
 
-def _drop(measured: Figures) -> float | None:
-    """With no labels or metric, the float model's answers stand in for them, as they do in the search."""
-    kept = measured.get("map_agreement", measured["agreement"])
-    return measured.get("drop", None if kept is None else 1 - kept)
+def _missed(measured: Figures, gates: Gates, max_drop: float | None) -> list[str]:
+    return gates.missed(measured) + Gates(max_drop=max_drop).missed({**measured, "drop": drop_of(measured)})
 
 
-def _ending(tuning: Figures, measured: Figures, gates: Gates, steps: NextSteps) -> Figures:
+def _ending(measured: Figures, gates: Gates, steps: NextSteps) -> Figures:
     """The gates that the result missed, and the verdict on it."""
-    missed = gates.missed(measured)
-    max_drop = steps.given["max_drop"]
-    if not tuning["export"]:  # `met` is about the Q/DQ model, and only the table was written.
-        missed += Gates(max_drop=max_drop).missed({**measured, "drop": _drop(measured)})
-    elif tuning["met"] is False:
-        missed.append(f"The drop is {tuning['drop']:.4g}, above --max-drop {max_drop:g}.")
+    missed = _missed(measured, gates, steps.given["max_drop"])
     verdict = verdict_on(measured, misses_a_gate=bool(missed))
     return {"missed": missed, "verdict": verdict_json(verdict, steps.after_tune(verdict, measured))}

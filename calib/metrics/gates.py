@@ -79,6 +79,12 @@ class Gates:
             )
 
 
+def drop_of(figures: Figures) -> float | None:
+    """The loss of accuracy. With no labels or metric, the float model's answers stand in for them."""
+    kept = figures.get("map_agreement", figures["agreement"])
+    return figures.get("drop", None if kept is None else 1 - kept)
+
+
 def is_blank(figures: Figures) -> bool:
     """Whether the float outputs hold no signal, and no metric of the user's scores them instead."""
     return math.isnan(figures["sqnr_db"]) and "metric_fp32" not in figures

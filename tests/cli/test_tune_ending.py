@@ -5,6 +5,7 @@ import re
 import shlex
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from tests.graphs import attention, sentences, weights
@@ -57,6 +58,21 @@ def test_without_a_qdq_model_the_table_itself_must_meet_the_drop(cli, lopsided):
     drop = float(re.fullmatch(r"t: the drop is (.*), above --max-drop 0.05.", line)[1])
     assert f"It changes {drop:.1%} of" in json.loads(table.out)["verdict"]["evidence"]
     assert cli("tune", lopsided, "x.npy", "-o", "t", "--max-drop", 0.9).code == 0
+
+
+@pytest.mark.parametrize(("gate", "limit"), [("--max-drop", 0.05), ("--min-sqnr", 25)])
+def test_a_table_that_misses_a_gate_is_named_though_the_qdq_model_passes(cli, lopsided, gate, limit):
+    result = cli("tune", lopsided, "x.npy", "-o", "t", "--export", "q.onnx", gate, limit, "--format", "json")
+    assert (result.code, json.loads(result.out)["missed"]) == (0, [])
+    assert re.search(rf"warning: t: the .* {gate} {limit}\. The exit code is for q.onnx alone", result.err)
+
+
+@pytest.mark.parametrize("output", [("-o", "t"), ("--export", "q.onnx")])
+def test_labels_that_the_float_model_never_gets_right_do_not_pass_max_drop(cli, lopsided, output):
+    (logits,) = ort.InferenceSession(lopsided).run(None, {"x": np.load("x.npy")})
+    np.savetxt("wrong.txt", logits.argmin(1), "%d")
+    result = cli("tune", lopsided, "x.npy", *output, "--labels", "wrong.txt", "--max-drop", 0.01)
+    assert (result.code, "The float model gets no label right" in result.err) == (2, True)
 
 
 def test_a_missed_gate_leads_to_layers_in_float(cli, net, images):
