@@ -15,13 +15,7 @@ from calib.graph.edits import Editor
 from calib.graph.operators import weight_axis
 from calib.graph.patterns.layers import Edge, Layer
 from calib.graph.queries import constant
-from calib.graph.weights import (
-    bias_slot,
-    read_bias,
-    read_matrix,
-    write_bias,
-    write_matrix,
-)
+from calib.graph.weights import bias_slot, read_bias, read_matrix, write_bias, write_matrix
 from calib.plan.plan import SENSITIVE, Plan
 from calib.plan.spec import NumberFormat, Spec, scales_for
 from calib.runtime.segments import Segments

@@ -13,12 +13,7 @@ from calib.algorithms.algorithm import Context
 from calib.algorithms.im2col import ColumnBuffer, Columns, positions_in, sample_columns
 from calib.graph.patterns.layers import Layer
 from calib.graph.queries import name_of, operand
-from calib.graph.weights import (
-    channel_axis,
-    groups_of,
-    has_plain_weights,
-    read_matrix,
-)
+from calib.graph.weights import channel_axis, groups_of, has_plain_weights, read_matrix
 from calib.model.inputs import Feeds
 from calib.plan.plan import Plan
 from calib.plan.spec import Spec

@@ -1,6 +1,6 @@
 """Questions about a graph's nodes and values."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -32,6 +32,10 @@ def optional(node: ir.Node, index: int) -> ir.Value | None:
 
 def is_constant(value: ir.Value | None) -> bool:
     return value is not None and value.is_initializer()
+
+
+def may_be_float(value: ir.Value) -> bool:
+    return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES)
 
 
 def constant(value: ir.Value | None) -> np.ndarray:
@@ -83,6 +87,12 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
 
 def writes(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name]
+
+
+def outside_inputs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    """What `nodes` read but do not compute, weights included."""
+    own = {value for node in nodes for value in writes(node)}
+    return list(dict.fromkeys(value for node in nodes for value in reads(node) if value not in own))
 
 
 def nodes_for(graph: ir.Graph, outputs: Iterable[ir.Value]) -> list[ir.Node]:

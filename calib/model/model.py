@@ -11,12 +11,12 @@ from onnx_ir import Node, Value
 
 from calib.graph.first_axis import first_axis
 from calib.graph.queries import (
-    FLOAT_TYPES,
     bodies,
     computed_from,
     dimensions,
     downstream,
     label,
+    may_be_float,
     name_of,
     writes,
 )
@@ -85,7 +85,7 @@ class Model:
     def activations(self) -> tuple[str, ...]:
         """The tensors that get a line, in graph order. One of unknown type is taken for float."""
         return tuple(
-            name for name, value in self.values.items() if name not in self.constants and _may_be_float(value)
+            name for name, value in self.values.items() if name not in self.constants and may_be_float(value)
         )
 
     @cached_property
@@ -102,7 +102,7 @@ class Model:
         return frozenset(
             name
             for name, value in self.values.items()
-            if name not in self.constants and not (value in from_data and _may_be_float(value))
+            if name not in self.constants and not (value in from_data and may_be_float(value))
         )
 
     @cached_property
@@ -140,10 +140,6 @@ class Model:
             reasons["in bfloat16, which ONNX Runtime cannot return"] = names
         for node in self.ir.graph:
             inner = (v for body in bodies(node) for each in body.all_nodes() for v in writes(each))
-            if names := tuple(name_of(value) for value in inner if _may_be_float(value)):
+            if names := tuple(name_of(value) for value in inner if may_be_float(value)):
                 reasons[f"inside {label(node)}, where ONNX Runtime cannot watch"] = names
         return reasons
-
-
-def _may_be_float(value: Value) -> bool:
-    return value.type is None or (isinstance(value.type, onnx_ir.TensorType) and value.dtype in FLOAT_TYPES)

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from calib.errors import CalibError
 from calib.graph.liveness import Liveness
-from calib.graph.queries import label, name_of, nodes_for, writes
+from calib.graph.queries import label, name_of, nodes_for, outside_inputs, writes
 from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.model.plugins import call_reference
-from calib.model.session import explained, open_session, outside_inputs, session_options
+from calib.model.session import explained, open_session, session_options
 
 _WORTH_LENDING = 2**14
 

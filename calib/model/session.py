@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from calib.errors import CalibError
 from calib.graph.operators import operator
-from calib.graph.queries import inlined, name_of, optional, reads, writes
+from calib.graph.queries import inlined, name_of, optional, outside_inputs
 
 # Weights above this size are handed over as arrays: that saves copies, and lifts protobuf's 2 GB limit.
 # Smaller ones stay in the graph, where shape inference reads them.
@@ -40,12 +40,6 @@ def session_options(threads: int = 1, *, optimise: bool = True) -> ort.SessionOp
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
-
-
-def outside_inputs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
-    """What `nodes` read but do not compute, weights included."""
-    own = {value for node in nodes for value in writes(node)}
-    return list(dict.fromkeys(value for node in nodes for value in reads(node) if value not in own))
 
 
 def open_session(

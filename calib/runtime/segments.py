@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.liveness import Liveness
-from calib.graph.queries import is_constant, name_of, nodes_for, reads
+from calib.graph.queries import is_constant, name_of, nodes_for, outside_inputs
 from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.runtime.device import Device
@@ -76,8 +76,7 @@ class Segments:
 
     def _extract(self, nodes: Sequence[ir.Node], outputs: Sequence[str], example: Feeds) -> ir.Graph:
         """`convenience.extract` would walk the whole graph for each cut, which is quadratic over a model."""
-        own = {value for node in nodes for value in node.outputs}
-        outside = dict.fromkeys(value for node in nodes for value in reads(node) if value not in own)
+        outside = outside_inputs(nodes)
         graph = ir.GraphView(
             [value for value in outside if not is_constant(value)],
             [self._model.values[name] for name in outputs],

@@ -17,7 +17,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, islice
 from typing import Any, cast
 
@@ -27,7 +26,7 @@ from calib.errors import CalibError
 from calib.model.inputs import Feeds
 from calib.stream.feeder import Decoded, Feeder
 from calib.stream.preprocess import Preprocess
-from calib.stream.sample import Held, Sample
+from calib.stream.sample import Held, Sample, failing
 
 # Stands in for the input's name where the value is 8-bit pixels, still to be normalised on the GPU.
 PIXELS = ""
@@ -105,7 +104,7 @@ class Decoder:
             try:
                 feeds = feeds or decode(self._feeder, sample)
             except CalibError as error:
-                results.append(replace(sample, load=partial(_raise, error)))
+                results.append(replace(sample, load=failing(str(error))))
             else:
                 results.append(replace(sample, load=Held(feeds)))
                 size += sum(array.nbytes for array in feeds.values())
@@ -124,10 +123,6 @@ class Decoder:
             except (OSError, EOFError):
                 self._can_use_workers = False
         return [None] * len(samples)
-
-
-def _raise(error: CalibError) -> Feeds:
-    raise error
 
 
 class _Worker:

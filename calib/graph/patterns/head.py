@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from calib.graph.operators import Trait, has_trait
-from calib.graph.queries import FLOAT_TYPES, computed_from, downstream, name_of, nodes_for, reads, writes
+from calib.graph.queries import computed_from, downstream, may_be_float, name_of, nodes_for, reads, writes
 from calib.stats.head import find_head
 from calib.stats.records import Tensor
 
@@ -77,8 +77,4 @@ def _layer_outputs(graph: ir.Graph) -> list[ir.Value]:
 
 def _float_data(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that depend on the inputs' values, and may be float."""
-    return {
-        value
-        for value in computed_from(graph, graph.inputs)
-        if value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES)
-    }
+    return set(filter(may_be_float, computed_from(graph, graph.inputs)))
