@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from calib.model.model import Model
 from calib.model.ort_runner import OrtRunner
+from calib.runtime.blas import blas_threads
 from calib.runtime.memory import Budget
 from calib.runtime.runner import Runner
 
@@ -48,8 +49,9 @@ class Device:
         """The lower factors, which may overwrite `matrices`. SciPy stays in float32, where NumPy would copy."""
         from scipy.linalg import cholesky
 
-        for matrix in matrices:
-            matrix[...] = cholesky(matrix.T, overwrite_a=True, check_finite=False).T
+        with blas_threads(self.threads):  # SciPy has a BLAS of its own, which may have loaded only now.
+            for matrix in matrices:
+                matrix[...] = cholesky(matrix.T, overwrite_a=True, check_finite=False).T
         return matrices
 
     def cholesky_solve(self, factors: NDArray[np.float32], rows: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -57,7 +59,8 @@ class Device:
         from scipy.linalg import cho_solve
 
         pairs = zip(factors, rows, strict=True)
-        return np.array([cho_solve((lower.T, False), each.T, check_finite=False).T for lower, each in pairs])
+        with blas_threads(self.threads):
+            return np.array([cho_solve((lower.T, False), x.T, check_finite=False).T for lower, x in pairs])
 
     def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
         """The distance between each pair of samples along axis 0."""

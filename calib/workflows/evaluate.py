@@ -16,6 +16,7 @@ from calib.metrics.scores import notebook_summary
 from calib.model.load import ModelLike, load_model
 from calib.model.model import Model
 from calib.model.plugins import Plugins
+from calib.runtime.blas import within_threads
 from calib.runtime.choice import choose_device
 from calib.runtime.resources import quick_collections
 from calib.runtime.workload import Workload
@@ -75,6 +76,7 @@ class Evaluation:
         return notebook_summary(self._results)
 
 
+@within_threads
 @quick_collections()
 def evaluate(
     model: ModelLike,

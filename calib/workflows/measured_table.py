@@ -18,6 +18,7 @@ from calib.model.model import Model
 from calib.plan.cache import place_as_cache
 from calib.plan.plan import Plan, value_at
 from calib.plan.write_qdq import simulated
+from calib.runtime.blas import blas_threads
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
 from calib.runtime.resources import quick_collections
@@ -87,7 +88,8 @@ def measure_on(
     every = {method: statistics.table(method, quantize_head=True) for method in METHODS}
     tables = {method: {name: table[name] for name in lines} for method, table in every.items()}
     context = Context(device, data, validation.objective, validation, statistics.histograms)
-    return _best_of(prepared.model, tables, context)
+    with blas_threads(device.threads):
+        return _best_of(prepared.model, tables, context)
 
 
 def moved_ranges(model: Model, cache: Plan, context: Context) -> dict[str, float]:

@@ -23,6 +23,7 @@ from calib.model.model import Model
 from calib.model.plugins import Plugins
 from calib.plan.placement import place
 from calib.plan.plan import node_of
+from calib.runtime.blas import within_threads
 from calib.runtime.choice import choose_device
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
@@ -65,6 +66,7 @@ class Sensitivity:
         return f"Sensitivity of {counted(len(self._rows), 'layer')}, on {counted(self.samples, 'sample')}"
 
 
+@within_threads
 @quick_collections()
 def sensitivity(
     model: ModelLike,

@@ -22,6 +22,7 @@ from calib.plan.exclusions import find_exclusions
 from calib.plan.placement import place
 from calib.plan.plan import Plan
 from calib.plan.spec import FP8, NumberFormat, number_format
+from calib.runtime.blas import within_threads
 from calib.runtime.choice import choose_device
 from calib.runtime.dataset import Dataset, shuffled
 from calib.runtime.device import Device
@@ -58,6 +59,7 @@ _SHARES_OF_TIME = {
 }
 
 
+@within_threads
 @quick_collections()
 @staged_progress("Tuning", _SHARES_OF_TIME)
 def tune(
