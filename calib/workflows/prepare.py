@@ -1,6 +1,7 @@
 """Brings a float model into the form that every plan is made for."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -28,8 +29,15 @@ class Prepared:
     """`model` computes what the user's does, which `reference` holds, under the same tensor names."""
 
     model: Model
-    layers: list[Layer]
     reference: Reference
+    format: NumberFormat
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """With what keeps each out of a Q/DQ model. Finding that runs a transformer, and a cache has no use for it."""
+        layers = with_kernel_obstacles(self.model, find_layers(self.model.ir.graph), self.format)
+        shapes = _attention_shapes(self.model, self.reference)
+        return with_attention_obstacles(self.model, layers, self.format, shapes)
 
 
 def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = False) -> Prepared:
@@ -51,10 +59,8 @@ def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = F
                 model = folded
     infer_shapes(model.ir)
     model = model.with_graph(model.ir)
-    layers = with_kernel_obstacles(model, find_layers(model.ir.graph), format)
-    layers = with_attention_obstacles(model, layers, format, _attention_shapes(model, reference))
-    _require_layers(model, layers)
-    return Prepared(model, layers, reference)
+    _require_layers(model, find_layers(model.ir.graph))
+    return Prepared(model, reference, format)
 
 
 def at_opset(reference: Reference, opset: int) -> Model:
