@@ -23,7 +23,7 @@ def counters_on(device: Device) -> "Counters | GpuCounters":
 
 def counter_on(device: Device, job: Job) -> DeviceCounter:
     if type(device) is Device:
-        return CpuCounter(job, device)
+        return CpuCounter(job, device.threads)
     # These import PyTorch, which takes seconds.
     from calib.counting.cuda.counter import CudaCounter
 

@@ -3,7 +3,7 @@
 A sample always runs alone and on one thread, so no batch size or thread count can change a bit of it.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from threading import Lock
@@ -17,9 +17,9 @@ from calib._util.progress import Advance
 from calib.counting.counters import Counters
 from calib.counting.job import Job, Pass, Tally, groups, passes
 from calib.counting.kernel import kernel
+from calib.counting.threads import share_out
 from calib.counting.watcher import Watcher
 from calib.model.inputs import Feeds
-from calib.runtime.device import Device
 from calib.runtime.memory import Budget
 from calib.stream.batching import Batch, attempted
 from calib.stream.sample import Sample
@@ -28,15 +28,15 @@ _Named = tuple[str, NDArray[Any]]
 
 
 class CpuCounter:
-    def __init__(self, job: Job, device: Device) -> None:
-        self._job, self._device = job, device
+    def __init__(self, job: Job, threads: int) -> None:
+        self._job, self._threads = job, threads
         self._inputs = {spec.name for spec in job.model.inputs}
-        self._room = Budget(job.memory).total // (2 * device.threads)
-        self._watcher = Watcher(job.model, job.tensors, device.threads, Budget(job.memory).total)
+        self._room = Budget(job.memory).total // (2 * threads)
+        self._watcher = Watcher(job.model, job.tensors, threads, Budget(job.memory).total)
         kernel()  # Compiled once here, and not by each thread.
 
     def close(self) -> None:
-        """Its threads belong to the device."""
+        """Its threads end with each count."""
 
     def count(
         self, samples: Iterable[Sample], advance: Advance, anchors: Mapping[str, float] | None = None
@@ -62,12 +62,13 @@ class CpuCounter:
             with tallying:
                 whole.samples += each.samples
 
-        def count_group(group: list[Sample]) -> None:
-            for each in passes(group, self._job, whole.skipped):
-                attempted(partial(count_pass, each.half), each.batch, skip)
-            advance(len(group))
+        def work(own_groups: Iterator[list[Sample]]) -> None:
+            for group in own_groups:
+                for each in passes(group, self._job, whole.skipped):
+                    attempted(partial(count_pass, each.half), each.batch, skip)
+                advance(len(group))
 
-        deque(self._device.map(count_group, groups(samples, self._job.model)), maxlen=0)
+        share_out(groups(samples, self._job.model), work, self._threads)
         trim_heap()
         tallies: dict[int, Tally] = defaultdict(Tally)
         while idle:
