@@ -5,9 +5,10 @@ after every call.
 """
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
+from threading import Lock
 from typing import Any, ParamSpec, TypeVar
 
 from calib.runtime.resources import usable_cores
@@ -15,15 +16,31 @@ from calib.runtime.resources import usable_cores
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+# A limit holds for the whole process, so the last job to end lifts them all.
+_limits, _jobs, _lock = ExitStack(), 0, Lock()
 
-def blas_threads(most: int) -> AbstractContextManager[object]:
+
+@contextmanager
+def blas_threads(most: int) -> Iterator[None]:
     """For the libraries that are loaded by now. A lower limit of the user's own stays."""
-    if not 0 < most < (os.cpu_count() or 1):
-        return nullcontext()
+    global _jobs
+    if not 1 <= most < (os.cpu_count() or 1):
+        yield
+        return
     from threadpoolctl import ThreadpoolController
 
-    libraries = ThreadpoolController().select(user_api="blas")
-    return libraries.limit(limits=min([most, *(each["num_threads"] for each in libraries.info())]))
+    with _lock:
+        libraries = ThreadpoolController().select(user_api="blas")
+        lowest = min([int(most), *(each["num_threads"] for each in libraries.info())])
+        _limits.enter_context(libraries.limit(limits=lowest))
+        _jobs += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _jobs -= 1
+            if not _jobs:
+                _limits.close()
 
 
 def within_threads(job: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import scipy.linalg
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import calib
+from calib.runtime import blas
 
 pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
 
@@ -19,7 +21,8 @@ def on_a_large_host(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("own_limit", "threads", "quota", "expected"), [(2, 1, 8, 1), (2, None, 1, 1), (1, 2, 8, 1), (2, 2, 1, 2)]
+    ("own_limit", "threads", "quota", "expected"),
+    [(2, np.int64(1), 8, 1), (2, None, 1, 1), (1, 2, 8, 1), (2, 2, 1, 2)],
 )
 def test_evaluate_keeps_blas_to_the_threads_it_may_use(
     net, table, images, monkeypatch, own_limit, threads, quota, expected
@@ -34,6 +37,16 @@ def test_evaluate_keeps_blas_to_the_threads_it_may_use(
     with threadpool_limits(own_limit, "blas"):
         calib.evaluate(net, table, images[:2], metric=metric, threads=threads, device="cpu")
         assert (seen, blas_threads()) == ({expected}, {own_limit})
+
+
+def test_jobs_that_overlap_leave_the_limit_as_it_was():
+    first, second = blas.blas_threads(1), blas.blas_threads(1)
+    with threadpool_limits(2, "blas"):
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert blas_threads() == {1}
+        assert blas_threads() == {2}
 
 
 def test_tune_on_one_thread_fits_weights_on_one(net, images, monkeypatch):
