@@ -63,7 +63,7 @@ class Gates:
                 "The float model's outputs are zero or empty on every sample, so a gate has nothing to measure. "
                 "Check the data and the preprocessing."
             )
-        if figures.get("top1_fp32") == 0:
+        if figures.get("top1_fp32") == 0 and "metric_fp32" not in figures:
             raise CalibError(
                 "The float model gets no label right, so a gate has nothing to measure. "
                 "Check the preprocessing, and that the labels count from 0."

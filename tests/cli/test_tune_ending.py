@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -68,11 +69,14 @@ def test_a_table_that_misses_a_gate_is_named_though_the_qdq_model_passes(cli, lo
 
 
 @pytest.mark.parametrize("output", [("-o", "t"), ("--export", "q.onnx")])
-def test_labels_that_the_float_model_never_gets_right_do_not_pass_max_drop(cli, lopsided, output):
+def test_labels_that_the_float_model_never_gets_right_pass_only_by_a_metric(cli, lopsided, output):
     (logits,) = ort.InferenceSession(lopsided).run(None, {"x": np.load("x.npy")})
     np.savetxt("wrong.txt", logits.argmin(1), "%d")
-    result = cli("tune", lopsided, "x.npy", *output, "--labels", "wrong.txt", "--max-drop", 0.01)
+    command = "tune", lopsided, "x.npy", *output, "--labels", "wrong.txt", "--max-drop", 1
+    result = cli(*command)
     assert (result.code, "The float model gets no label right" in result.err) == (2, True)
+    Path("lowest.py").write_text("def hit(outputs, sample): return outputs['y'].argmin() == sample.label")
+    assert cli(*command, "--metric", "lowest.py:hit").code == 0
 
 
 def test_a_missed_gate_leads_to_layers_in_float(cli, net, images):
