@@ -46,27 +46,30 @@ class Score:
         figures = self.scorecard.figures()
         return {"sqnr_db": self.sqnr_db, "agreement": figures["agreement"], "drop": drop_of(figures)}
 
-    def beats(self, rival: "Score") -> bool:
+    def beats(self, rival: "Score", standard_errors: float = 1) -> bool:
         """By the objective or, where that is too erratic to tell, as a detector's is on few samples, by the noise."""
-        if _is_lower(self.losses, rival.losses):
+        if _is_lower(self.losses, rival.losses, standard_errors):
             return True
-        is_worse = _is_lower(rival.losses, self.losses) or self.losses.sum() > _SETBACK * rival.losses.sum()
-        return not is_worse and _is_lower(self.noises, rival.noises)
+        is_worse = (
+            _is_lower(rival.losses, self.losses, 1) or self.losses.sum() > _SETBACK * rival.losses.sum()
+        )
+        return not is_worse and _is_lower(self.noises, rival.noises, standard_errors)
 
     def holds_up_against(self, rival: "Score") -> bool:
-        """Whether these samples fail to show that it is worse."""
-        return not rival.beats(self) and bool(self.losses.sum() < _SETBACK * rival.losses.sum())
+        """Whether these samples fail to show that it is worse. One time in six, chance gives one standard error."""
+        is_worse = rival.beats(self, standard_errors=2)
+        return not is_worse and bool(self.losses.sum() < _SETBACK * rival.losses.sum())
 
     def meets(self, max_drop: float) -> bool:
         return (drop := self.figures["drop"]) is not None and drop <= max_drop + 1e-12
 
 
-def _is_lower(losses: np.ndarray, rivals: np.ndarray) -> bool:
+def _is_lower(losses: np.ndarray, rivals: np.ndarray, standard_errors: float) -> bool:
     """Whether `losses` are lower on the typical sample, by more than luck."""
     tiny = np.finfo(float).tiny
     with np.errstate(invalid="ignore"):
         gains = np.nan_to_num(np.log(rivals + tiny) - np.log(losses + tiny)).clip(-3, 3)
-    if gains.mean() > gains.std() / np.sqrt(len(gains)):
+    if gains.mean() > standard_errors * gains.std() / np.sqrt(len(gains)):
         return bool(losses.sum() < _SETBACK * rivals.sum())
     return bool(gains.mean() >= 0 and _SETBACK * losses.sum() < rivals.sum())
 

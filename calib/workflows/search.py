@@ -109,7 +109,13 @@ class Search:
     def _finished(self, ranged: Step, floats: Sequence[str]) -> Step:
         result = self._through(ranged, {FLOAT_LAYERS: partial(float_layers, names=floats), **ON_WEIGHTS})
         plain = result.lineage[0]
+        if self._is_well_fitted(result.candidate):
+            return result if result.score.holds_up_against(plain.score) else plain
         return plain if plain.score.beats(result.score) else result
+
+    def _is_well_fitted(self, candidate: Candidate) -> bool:
+        """Each layer's fit was then checked on thousands of values. A few dozen logits can miss a gain of 3 dB."""
+        return candidate.is_fitted and self._context.data.samples >= ENOUGH_FOR_GPTQ
 
     def _through(self, current: Step, algorithms: Mapping[str, Algorithm]) -> Step:
         for name, algorithm in algorithms.items():
@@ -135,8 +141,7 @@ class Search:
         quantizes_less = new.model is old.model and len(new.plan.specs) < len(old.plan.specs)
         if step.name in _SELF_VALIDATED or quantizes_less or step.score.beats(current.score):
             return True
-        if new.is_fitted and self._context.data.samples >= ENOUGH_FOR_GPTQ:
-            # Each layer's fit was checked on thousands of values. A few dozen logits can miss a gain of 3 dB.
+        if self._is_well_fitted(new):
             return step.score.holds_up_against(current.score)
         if not is_rewritten:
             return False

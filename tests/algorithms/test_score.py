@@ -30,5 +30,12 @@ def test_a_fit_holds_up_unless_it_is_clearly_worse_or_ruins_a_sample(losses, hol
     assert score(losses, losses).holds_up_against(score(1, 1)) == holds_up
 
 
+def test_a_fit_worth_3_db_on_yolov8n_holds_up_though_ten_images_lean_against_it():
+    plain = np.array([0.43, 0.46, 0.39, 0.15, 3.13, 2.25, 1.11, 2.37, 0.92, 4.49])
+    fitted = np.array([0.29, 1.27, 1.1, 0.36, 2.65, 1.16, 8.59, 1.78, 0.98, 4.62])
+    noises = np.array([0.36, 0.48, 0.48, 0.24, 0.34, 0.57, 2.04, 0.81, 0.38, 0.51])
+    assert Score(0, None, fitted, noises).holds_up_against(Score(0, None, plain, np.ones(10)))
+
+
 def test_nothing_holds_up_against_an_exact_model():
     assert not score(0, 0).holds_up_against(score(0, 0))
