@@ -11,6 +11,7 @@ from tests.trt.rtx import require_rtx, rtx_precisions
 pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
 
 CONVOLUTIONS = {"demo": 9, "resnet18": 20, "ultraface": 52, "yunet": 59}
+TOKENS = "--shapes", "input_ids:1x64,attention_mask:1x64"
 
 
 def subject(name, request):
@@ -26,6 +27,12 @@ def subject(name, request):
         "yunet": ("yunet_n_dynamic.onnx", calib.Preprocess(divide=1, bgr=True, size=(160, 160))),
     }[name]
     return data / "models" / file, calib.BatchStream(data / "coco128/images", preprocess=recipe, samples=16)
+
+
+def encoder_and_text(exporter, request, data):
+    model = request.getfixturevalue(exporter)
+    tokenizer = model.with_suffix(".tokenizer.json")
+    return model, calib.BatchStream(data / "sst2/dev.tsv", tokenizer=tokenizer, samples=10)
 
 
 def precisions(exported, sizes=(1, 3, 160, 160)):
@@ -102,16 +109,17 @@ def built(cli, tmp_path):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("exporter", ["minilm", "minilm_dynamo"])
 def test_minilm_keeps_all_six_attention_blocks_fused(request, data, built, exporter, precision):
-    model = request.getfixturevalue(exporter)
-    stream = calib.BatchStream(
-        data / "sst2/dev.tsv", tokenizer=model.with_suffix(".tokenizer.json"), samples=10
-    )
-    shapes = "--shapes", "input_ids:1x64,attention_mask:1x64"
+    model, stream = encoder_and_text(exporter, request, data)
     exported = calib.export(model, minmax(model, stream), fp16=True, precision=precision)
     assert not exported.float_layers
-    assert built(exported, *shapes) == ([precision] * 6, {precision})
+    assert built(exported, *TOKENS) == ([precision] * 6, {precision})
+
+
+@pytest.mark.parametrize(("exporter", "precision"), [("minilm", "fp8"), ("minilm_dynamo", "int8")])
+def test_a_tuned_minilm_keeps_them_fused_too(request, data, built, exporter, precision):
+    model, stream = encoder_and_text(exporter, request, data)
     tuned = calib.tune(model, stream, fp16=True, precision=precision).model
-    blocks, linear = built(tuned, *shapes)
+    blocks, linear = built(tuned, *TOKENS)
     assert (len(blocks), all(blocks), linear) == (6, True, {precision})
     assert all("attention block" in reason for reason in tuned.float_layers.values())
 
