@@ -28,10 +28,9 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def run_commands(cli, *pages):
-    """A command that two of the pages share runs once."""
-    lines = "".join(block for page in pages for block in blocks(page, "sh")).replace("\\\n", "").splitlines()
-    commands = dict.fromkeys(line for line in lines if line.startswith("calib "))
+def run_commands(page, cli):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    commands = [line for line in lines if line.startswith("calib ")]
     assert commands
     for line in commands:
         result = cli(*shlex.split(line, comments=True)[1:])
@@ -40,7 +39,7 @@ def run_commands(cli, *pages):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guides/getting-started.md"])
 def test_the_commands_run(page, cli, checkout):
-    run_commands(cli, page)
+    run_commands(page, cli)
 
 
 def test_the_detector_guide_runs(cli, checkout, data):
@@ -50,9 +49,9 @@ def test_the_detector_guide_runs(cli, checkout, data):
             (folder := Path(kind, "train" if number % 2 else "val")).mkdir(parents=True, exist_ok=True)
             (folder / file.name).symlink_to(file)
     Path("data.yaml").write_text("train: images/train\nval: images/val\nnc: 80\n")
-    run_commands(cli, "README.md#A YOLO")
+    run_commands("README.md#A YOLO", cli)
     assert "mAP" in Path("yolo.html").read_text("utf-8")
-    run_commands(cli, "docs/guides/detectors.md")
+    run_commands("docs/guides/detectors.md", cli)
     assert "network-mode=1" in Path("nvinfer.txt").read_text()
 
 
@@ -65,7 +64,8 @@ def test_the_transformer_guide_runs(cli, checkout, data, minilm):
     ]
     Path("sentences.txt").write_text("\n".join(sentences[:40]), "utf-8")
     Path("other-sentences.txt").write_text("\n".join(sentences[40:]), "utf-8")
-    run_commands(cli, "README.md#A Hugging Face", "docs/guides/transformers.md")
+    run_commands("README.md#A Hugging Face", cli)
+    run_commands("docs/guides/transformers.md", cli)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
@@ -90,7 +90,7 @@ def test_the_pytorch_example_runs(checkout, capsys):
 
 
 def test_the_guides_diff_is_what_calib_prints(cli, checkout):
-    run_commands(cli, "README.md")
+    run_commands("README.md", cli)
     (session,) = blocks("docs/guides/getting-started.md", "console")
     printed = ""
     for command in re.findall(r"^\$ calib (.*)", session, re.MULTILINE):
