@@ -40,7 +40,7 @@ class DetailedScorecard(Scorecard):
 
     def figures(self) -> dict[str, Any]:
         """The keys of `calib eval --format json`."""
-        figures = self._figures() | (self._task.details() if self._task else {})
+        figures = super().figures() | (self._task.details() if self._task else {})
         noise = self._logit_noise if self.rules.task == "classify" else self._noise
         if self.rules.layout:
             figures["sqnr_before_head"] = bool(self._noise_before_head.outputs)

@@ -37,13 +37,7 @@ class Scorecard:
             self._score_waiting()
 
     def figures(self) -> dict[str, Any]:
-        """The figures needed to rank models. For a detector without labels, the drop is 1 - `map_agreement`."""
-        figures = self._figures()
-        if figures.get("map_agreement") is not None:
-            figures.setdefault("drop", 1 - figures["map_agreement"])
-        return figures
-
-    def _figures(self) -> dict[str, Any]:
+        """The figures needed to rank models."""
         self._score_waiting()
         figures = {
             "task": self.rules.task,

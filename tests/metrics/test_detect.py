@@ -80,6 +80,15 @@ def test_a_bad_label_is_named_by_its_line(tmp_path, line):
         read_labels(tmp_path / "a.txt")
 
 
+def test_tune_does_not_call_agreement_a_drop_against_a_classifiers_labels(tmp_path):
+    path, x = joined_detector(tmp_path / "m.onnx"), gaussian(100, 3, 8, 8)
+    with (
+        pytest.warns(calib.CalibWarning, match="labels are not used"),
+        pytest.raises(calib.CalibError, match="cannot be scored against these labels"),
+    ):
+        calib.tune(path, x, labels=[0] * 100, max_drop=0.5)
+
+
 def test_a_joined_head_loses_its_scores_as_a_cache_but_not_after_export_or_tune(tmp_path, caplog):
     path, x = joined_detector(tmp_path / "m.onnx"), gaussian(100, 3, 8, 8)
     table = calib.collect(path, x).table("minmax", quantize_head=True)
