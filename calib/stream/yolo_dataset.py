@@ -90,7 +90,7 @@ class Split(Source):
         super().__init__(f"{dataset.path} ({split})")
         self.dataset, self._split, self._skip_bad = dataset, split, skip_bad
 
-    @property
+    @cached_property
     def count(self) -> int:
         return self._listing.count
 
@@ -98,7 +98,7 @@ class Split(Source):
     def files(self) -> Iterator[PathLike]:
         return chain([self.dataset.path], self._listing.files)
 
-    @property
+    @cached_property
     def passed_over(self) -> Mapping[str, int]:
         return self._listing.passed_over
 
