@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from calib._util.files import PathLike
+from calib.errors import CalibError
 from calib.model.inputs import InputSpec
 from calib.stream.sample import Sample
 
@@ -21,8 +22,8 @@ class Source(ABC):
     # Raised only if labels are needed: the message for a table whose label column is ambiguous.
     label_error: str | None = None
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, skip_bad: bool = False) -> None:
+        self.name, self._skip_bad = name, skip_bad
         self.skipped: list[str] = []
 
     @property
@@ -49,3 +50,8 @@ class Source(ABC):
     @abstractmethod
     def identity(self, through: Sample | None = None) -> str:
         """A digest of the data, or of its part up to a sample, that does not depend on its location."""
+
+    def _reject(self, error: CalibError) -> None:
+        if not self._skip_bad:
+            raise error
+        self.skipped.append(str(error))

@@ -40,8 +40,7 @@ class Files(Source):
     """
 
     def __init__(self, paths: Sequence[PathLike], datadirs: Sequence[PathLike], skip_bad: bool) -> None:
-        super().__init__(name_for(paths))
-        self._skip_bad = skip_bad
+        super().__init__(name_for(paths), skip_bad)
         self._folders: list[str] = []
         self._names, self._name_ends, self._sizes = bytearray(), array("q", [0]), array("q")
         self._labels: list[Label] = []
@@ -167,11 +166,6 @@ class Files(Source):
                 raise
             self._reject(error)  # The complete images before the damage still count.
         return frames if len(frames) > 1 else None
-
-    def _reject(self, error: CalibError) -> None:
-        if not self._skip_bad:
-            raise error
-        self.skipped.append(str(error))
 
     def _report_gaps(self) -> None:
         unread = [

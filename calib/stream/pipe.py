@@ -21,8 +21,8 @@ class Pipe(Source):
     has_images = True
 
     def __init__(self, path: PathLike, skip_bad: bool) -> None:
-        super().__init__("standard input" if path == "-" else str(path))
-        self._path, self._skip_bad, self._was_read = path, skip_bad, False
+        super().__init__("standard input" if path == "-" else str(path), skip_bad)
+        self._path, self._was_read = path, False
         self._digest = hashlib.sha256()
 
     def samples(self) -> Iterator[Sample]:
@@ -40,9 +40,7 @@ class Pipe(Source):
                     load = partial(netpbm.decode, header, raster, name)
                     yield Sample(name, load, digest=self._digest.hexdigest())
             except CalibError as error:
-                if not self._skip_bad:
-                    raise
-                self.skipped.append(str(error))
+                self._reject(error)
 
     def identity(self, through: Sample | None = None) -> str:
         return through.digest if through else self._digest.hexdigest()

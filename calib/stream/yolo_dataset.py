@@ -87,8 +87,8 @@ class Split(Source):
     has_images = True
 
     def __init__(self, dataset: YoloDataset, split: str, skip_bad: bool) -> None:
-        super().__init__(f"{dataset.path} ({split})")
-        self.dataset, self._split, self._skip_bad = dataset, split, skip_bad
+        super().__init__(f"{dataset.path} ({split})", skip_bad)
+        self.dataset, self._split = dataset, split
 
     @cached_property
     def count(self) -> int:
