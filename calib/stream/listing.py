@@ -168,11 +168,6 @@ class Files(Source):
         return frames if len(frames) > 1 else None
 
     def _report_gaps(self) -> None:
-        unread = [
-            f"calib skipped {counted(number, f'{suffix} file')}: each {message}"
-            for suffix, number in self._passed_over.most_common()
-            if (message := media_message(suffix))
-        ]
         if not self._contents:
             cause = f"The first of {len(self.skipped)} errors: {self.skipped[0]}" if self.skipped else ""
             if not cause and self._passed_over:
@@ -180,5 +175,6 @@ class Files(Source):
                 kind = kind_of(Path(f"file{suffix}"), b"\0") or "is of another kind."
                 cause = f"It has {counted(number, f'{suffix} file'.strip())}: each {kind}"
             raise CalibError(f"{self.name} holds no usable images or arrays. {cause or 'Check the path.'}")
-        for message in unread:
-            warn(f"{self.name}: {message}")
+        for suffix, number in self.passed_over.items():
+            if message := media_message(suffix):
+                warn(f"{self.name}: calib skipped {counted(number, f'{suffix} file')}: each {message}")
