@@ -56,11 +56,6 @@ def read_image(path: PathLike, name: str) -> Pixels:
             ) from error
 
 
-def read_frame(path: PathLike, header: netpbm.Header, offset: int, name: str) -> Pixels:
-    with reading(path, name) as file:
-        return netpbm.decode_at(file, header, offset, name)
-
-
 def _opened(file: Any) -> Image.Image:
     try:
         return Image.open(file, formats=_COMMON_FORMATS)

@@ -20,7 +20,7 @@ from calib.stream import netpbm
 from calib.stream.arrays import ARRAY_SUFFIXES, ArrayFile
 from calib.stream.base import Source
 from calib.stream.folders import locate, matches, name_for, samples_among, suffix_of, walk
-from calib.stream.images import IMAGE_SUFFIXES, NETPBM_SUFFIXES, read_frame, read_image
+from calib.stream.images import IMAGE_SUFFIXES, NETPBM_SUFFIXES, read_image
 from calib.stream.lists import ListFile, is_list
 from calib.stream.other_kinds import kind_of, media_message
 from calib.stream.sample import Label, Sample
@@ -86,7 +86,7 @@ class Files(Source):
             else:
                 for index, frame in enumerate(content):
                     each = f"{name}[{index}]" if len(content) > 1 else name
-                    yield Sample(each, partial(read_frame, path, *frame, each), label)
+                    yield Sample(each, partial(netpbm.read_frame, path, *frame, each), label)
 
     def identity(self, through: Sample | None = None) -> str:
         digest, files = hashlib.sha256(), range(len(self._sizes))

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib._util import limits
+from calib._util.files import PathLike, reading
 from calib.errors import CalibError, warn
 
 MAGICS = (b"P2", b"P3", b"P5", b"P6")
@@ -63,9 +64,10 @@ def offsets(file: BufferedReader, name: str) -> Iterator[tuple[Header, int]]:
         yield header, start
 
 
-def decode_at(file: BufferedReader, header: Header, offset: int, name: str) -> NDArray[Any]:
-    file.seek(offset)
-    return decode(header, _read_raster(file, header, name), name)
+def read_frame(path: PathLike, header: Header, offset: int, name: str) -> NDArray[Any]:
+    with reading(path, name) as file:
+        file.seek(offset)
+        return decode(header, _read_raster(file, header, name), name)
 
 
 def decode(header: Header, raster: bytes, name: str) -> NDArray[Any]:
