@@ -77,18 +77,18 @@ class Columns:
 def delimiter_in(lines: Sequence[str], choices: str = "\t,;|") -> str | None:
     """The delimiter that gives most rows the same number of cells. `csv.Sniffer` trips over titles and stray rows."""
 
-    def score(delimiter: str) -> tuple[int, int]:
+    def score(delimiter: str) -> int:
         with suppress(csv.Error, ValueError):
             rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))]
             width, alike = max(Counter(map(len, rows)).items(), key=lambda entry: entry[::-1])
             if width > 1:
-                return alike, -choices.index(delimiter)
-        return 0, 0
+                return alike
+        return 0
 
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])) and stated[1] in choices:
         return stated[1]
-    best = max(choices, key=score)
-    return best if score(best)[0] else None
+    best = max(choices, key=score)  # The earliest wins a tie.
+    return best if score(best) else None
 
 
 def csv_rows(
