@@ -1,4 +1,4 @@
-"""The patterns of `--exclude` and similar options."""
+"""The patterns of `--exclude`."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -6,9 +6,7 @@ from fnmatch import fnmatchcase
 from calib.errors import CalibError, did_you_mean
 
 
-def matching(
-    patterns: str | Iterable[str], operators: Mapping[str, str], option: str = "--exclude"
-) -> set[str]:
+def matching(patterns: str | Iterable[str], operators: Mapping[str, str]) -> set[str]:
     """The names that `patterns` pick from `operators`, which maps each name to the operator behind it.
 
     A pattern is tried first as an exact name, since names may hold brackets and stars, then as an operator
@@ -23,7 +21,7 @@ def matching(
         )
         if not found:
             raise CalibError(
-                f"{option} '{pattern}' matches nothing. Give an exact name, an operator such as Softmax, "
+                f"--exclude '{pattern}' matches nothing. Give an exact name, an operator such as Softmax, "
                 f"or a wildcard such as '*head*'.{did_you_mean(pattern, operators)}"
             )
         picked |= found
