@@ -6,6 +6,7 @@ import zlib
 from bisect import bisect_right
 from collections import deque
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from threading import Lock
 from typing import IO, Any, NamedTuple
@@ -16,6 +17,7 @@ _CHUNK = 2**16
 # A checkpoint takes about 50 KB. Some are spread along the member, and some kept where recent reads ended.
 _MILESTONES, _RECENT = 512, 32
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_unpacked = attrgetter("unpacked")
 
 
 class _Checkpoint(NamedTuple):
@@ -93,7 +95,3 @@ class ZipMember:
 def _block(member: ZipMember, number: int, name: str) -> bytes:
     """Small rows share a read, since opening the file for each would take longer than all else."""
     return member._read(number * _CHUNK, _CHUNK, name)
-
-
-def _unpacked(place: _Checkpoint) -> int:
-    return place.unpacked
