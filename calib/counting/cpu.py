@@ -3,7 +3,6 @@
 A sample always runs alone and on one thread, so no batch size or thread count can change a bit of it.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from threading import Lock
@@ -19,6 +18,7 @@ from calib.counting.job import Job, Pass, Tally, groups, passes
 from calib.counting.kernel import kernel
 from calib.counting.threads import share_out
 from calib.counting.watcher import Watcher
+from calib.histogram import Histogram
 from calib.model.inputs import Feeds
 from calib.runtime.memory import Budget
 from calib.stream.batching import Batch, attempted
@@ -70,13 +70,10 @@ class CpuCounter:
 
         share_out(groups(samples, self._job.model), work, self._threads)
         trim_heap()
-        tallies: dict[int, Tally] = defaultdict(Tally)
         while idle:
             (copies, half, name), pool = idle.popitem()
-            for counters in pool:
-                tallies[copies].add(half, name, counters.histogram())
-        for copies, tally in tallies.items():
-            whole.absorb(tally.divided(copies))
+            total = sum((counters.histogram() for counters in pool), Histogram())
+            whole.add(half, name, total.divided(copies))
         return whole
 
     def _float_tensors(self, feeds: Feeds, anchors: Mapping[str, float] | None) -> Iterator[_Named]:

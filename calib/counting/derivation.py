@@ -1,11 +1,9 @@
 """Which tensors must be counted, and which follow exactly from others' histograms."""
 
 import math
-import operator as arithmetic
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -82,7 +80,7 @@ def _derivation(model: Model, value: ir.Value) -> Derivation | None:
         case _ if has_trait(node, Trait.REARRANGES):
             return Derivation(sources[:1], lambda histogram: histogram)
         case "Concat":
-            return Derivation(sources, lambda *histograms: reduce(arithmetic.add, histograms))
+            return Derivation(sources, lambda *histograms: sum(histograms, Histogram()))
         case "Relu":
             return Derivation(sources, lambda histogram: histogram.clamped(0, math.inf))
         case "Clip" if bounds := _clip_bounds(node):

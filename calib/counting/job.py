@@ -47,10 +47,6 @@ class Tally:
         self.samples += other.samples
         self.skipped += other.skipped
 
-    def divided(self, copies: int) -> "Tally":
-        first, second = ({name: each.divided(copies) for name, each in half.items()} for half in self.halves)
-        return Tally((first, second), self.samples, self.skipped)
-
     def whole(self) -> dict[str, Histogram]:
         first, second = self.halves
         return {name: first.get(name, Histogram()) + second.get(name, Histogram()) for name in first | second}
