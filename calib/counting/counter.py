@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, cast
 
 from calib.counting.counters import Counters
 from calib.counting.cpu import CpuCounter
-from calib.counting.job import DeviceCounter, Job
+from calib.counting.job import Job
 from calib.runtime.device import Device
 
 if TYPE_CHECKING:
-    from calib.counting.cuda.counter import GpuCounters
+    from calib.counting.cuda.counter import CudaCounter, GpuCounters
     from calib.runtime.cuda.gpu import Gpu
 
 
@@ -21,11 +21,10 @@ def counters_on(device: Device) -> "Counters | GpuCounters":
     return GpuCounters(cast("Gpu", device).cuda)
 
 
-def counter_on(device: Device, job: Job) -> DeviceCounter:
+def counter_on(device: Device, job: Job) -> "CpuCounter | CudaCounter":
     if type(device) is Device:
         return CpuCounter(job, device.threads)
     # These import PyTorch, which takes seconds.
     from calib.counting.cuda.counter import CudaCounter
 
-    gpu = cast("Gpu", device)
-    return CudaCounter(gpu.cuda, gpu.checks, job, device.threads)
+    return CudaCounter(cast("Gpu", device), job)

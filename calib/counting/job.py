@@ -63,11 +63,6 @@ class Counter(Protocol):
         """
 
 
-class DeviceCounter(Counter, Protocol):
-    def close(self) -> None:
-        """End its processes now: after a failure, the traceback keeps it alive for as long as it is held."""
-
-
 @dataclass(frozen=True)
 class Pass:
     """One forward pass. Where it holds `copies` of one sample, its histograms must be divided by that."""

@@ -21,8 +21,8 @@ from calib.histogram import Histogram
 from calib.model.ort_runner import OrtRunner
 from calib.model.session import RuntimeRefusal
 from calib.runtime.cuda.array import tensor_of
-from calib.runtime.cuda.check import Checks
 from calib.runtime.cuda.context import CudaContext, is_out_of_memory, out_of_memory_error
+from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.program import Observed, Program
 from calib.runtime.cuda.stacking import RaggedError
@@ -59,12 +59,12 @@ class GpuCounters:
 
 
 class CudaCounter:
-    def __init__(self, cuda: CudaContext, checks: Checks, job: Job, threads: int) -> None:
-        self._cuda, self._job, self._threads = cuda, job, threads
+    def __init__(self, gpu: Gpu, job: Job) -> None:
+        self._cuda, self._job, self._threads = gpu.cuda, job, gpu.threads
         self._inputs = {spec.name for spec in job.model.inputs}
-        self._program = Program(job.model, job.tensors, cuda.device, checks, counted=True)
-        self._uploader = Uploader(cuda, job.feeder)
-        self._decoder = Decoder(job.feeder, threads)
+        self._program = Program(job.model, job.tensors, gpu.cuda.device, gpu.checks, counted=True)
+        self._uploader = Uploader(gpu.cuda, job.feeder)
+        self._decoder = Decoder(job.feeder, gpu.threads)
         weakref.finalize(self, self._decoder.close)
         self._capacity = 0  # The input values that a stack may hold.
         self._working_shapes: set[tuple[tuple[int, ...], ...]] = set()
@@ -92,6 +92,7 @@ class CudaCounter:
         return tally
 
     def close(self) -> None:
+        """End its processes now: after a failure, the traceback keeps it alive for as long as it is held."""
         self._decoder.close()
 
     def _stacks(self, samples: Iterable[Sample], tally: Tally, advance: Advance) -> Iterator[Stack]:
