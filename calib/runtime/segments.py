@@ -23,14 +23,11 @@ class Segment:
     run: Runner | None = None
 
     def __call__(self, feeds: Feeds) -> Feeds:
-        return self._joined(feeds, self.run(self._own(feeds)) if self.run else {})
+        return self.together([feeds])[0]
 
     def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
-        feeds = [self._own(tensors) for tensors in passes]
+        feeds = [{name: tensors[name] for name in self.inputs} for tensors in passes]
         return list(map(self._joined, passes, self.run.together(feeds) if self.run else feeds))
-
-    def _own(self, tensors: Feeds) -> Feeds:
-        return {name: tensors[name] for name in self.inputs}
 
     def _joined(self, tensors: Feeds, results: Feeds) -> Feeds:
         # Copies, because a result that is kept would pin its session's whole arena.
