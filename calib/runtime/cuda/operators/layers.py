@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -214,18 +215,12 @@ def layer_norm(
     return scaled if bias is None else scaled + bias
 
 
-def _normalised(function: Callable[..., Tensor], x: Tensor, axis: int | None, opset: int) -> Tensor:
+def _normalised(function: Callable[..., Tensor], x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     if opset >= 13:
         return function(x, -1 if axis is None else axis)
     # Older opsets take the axis and all after it as one.
     return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
 
-@operator("Softmax")
-def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    return _normalised(torch.softmax, x, axis, opset)
-
-
-@operator("LogSoftmax")
-def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    return _normalised(torch.log_softmax, x, axis, opset)
+operator("Softmax")(partial(_normalised, torch.softmax))
+operator("LogSoftmax")(partial(_normalised, torch.log_softmax))
