@@ -87,10 +87,9 @@ class Collection:
     def statistics(self, *, resumable: bool = False) -> Statistics:
         provenance = self.provenance(resumable=resumable)
         if not self.samples:
-            cause = (
-                f"Every sample was skipped; the first: {provenance.skipped[0]}" if provenance.skipped else ""
-            )
-            remedy = cause or "Check the data, and any --first-batch or --shard."
+            remedy = "Check the data, and any --first-batch or --shard."
+            if provenance.skipped:
+                remedy = f"Every sample was skipped; the first: {provenance.skipped[0]}"
             raise CalibError(f"{self._stream.source.name} has no samples to calibrate on. {remedy}")
         counted = dict.fromkeys(self._tally.halves[0] | self._tally.halves[1], Histogram())
         halves = [self._derivations.completed(counted | half) for half in self._tally.halves]

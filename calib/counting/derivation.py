@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.queries import dimensions, name_of
+from calib.graph.queries import dimensions, name_of, optional
 from calib.histogram import Histogram, repeated
 from calib.model.model import Model
 from calib.stats.records import Tensor
@@ -100,7 +100,7 @@ def _clip_bounds(node: ir.Node) -> tuple[float, float] | None:
 
 
 def _pads_with_zeros(node: ir.Node) -> bool:
-    is_stated = "value" in node.attributes or (len(node.inputs) > 2 and node.inputs[2] is not None)
+    is_stated = "value" in node.attributes or optional(node, 2) is not None
     fill = _argument(node, 2, "value") if is_stated else np.zeros(1)
     return (
         node.attributes.get_string("mode", "constant") == "constant" and fill is not None and not fill.any()
@@ -127,5 +127,5 @@ def _argument(node: ir.Node, position: int, attribute: str) -> NDArray[Any] | No
     """A constant that is an attribute in old opsets, and an input in newer ones."""
     if attribute in node.attributes:
         return np.asarray(node.attributes[attribute].value)
-    value = node.inputs[position] if position < len(node.inputs) else None
+    value = optional(node, position)
     return None if value is None or value.const_value is None else value.const_value.numpy()

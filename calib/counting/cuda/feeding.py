@@ -39,11 +39,9 @@ class Stacker:
         return self.take_fullest() if self._held > 4 * capacity else None
 
     def take_fullest(self) -> Stack | None:
-        return (
-            self._take(max(self._waiting, key=lambda kind: len(self._waiting[kind])))
-            if self._waiting
-            else None
-        )
+        if not self._waiting:
+            return None
+        return self._take(max(self._waiting, key=lambda kind: len(self._waiting[kind])))
 
     def _take(self, kind: Hashable) -> Stack:
         stack = self._waiting.pop(kind)

@@ -170,10 +170,8 @@ class Program:
         self, fallback: Fallback, step: Step, live: Mapping[str, Tensor], passes: Iterable[int]
     ) -> list[list[Tensor]]:
         names = list(filter(None, step.inputs))
-        inputs, stacked = (
-            [self._get(name, live) for name in names],
-            [name in self.schedule.stacked for name in names],
-        )
+        inputs = [self._get(name, live) for name in names]
+        stacked = [name in self.schedule.stacked for name in names]
         return [fallback(dict(zip(names, pass_of(inputs, stacked, index), strict=True))) for index in passes]
 
     def _get(self, name: str, live: Mapping[str, Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calib.graph.liveness import Liveness
 from calib.graph.operators import Trait, has_trait
-from calib.graph.queries import name_of, operand, outside_inputs, reads
+from calib.graph.queries import name_of, operand, optional, outside_inputs, reads
 from calib.model.model import Model
 from calib.runtime.cuda.operators.lookup import fused_qdq, operator_for
 from calib.runtime.cuda.operators.registry import DTYPES, OPERATORS, Operator
@@ -140,7 +140,7 @@ def _fuse_epilogues(steps: list[Step], wanted: Collection[str]) -> None:
         output = node.outputs[0]
         if output.dtype != ir.DataType.FLOAT:
             continue
-        bias = node.inputs[2] if has_trait(node, Trait.CONVOLUTION) and len(node.inputs) == 3 else None
+        bias = optional(node, 2) if has_trait(node, Trait.CONVOLUTION) else None
         if bias is not None and bias.is_initializer():
             step.bias = bias.name
         uses = list(output.uses())
