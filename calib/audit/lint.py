@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from calib._util.files import PathLike, reading
+from calib._util.files import PathLike
 from calib._util.wildcards import matching
 from calib.audit.commands import Commands, ending_in
 from calib.audit.context import Context, ModelLike, StatisticsLike
@@ -15,7 +15,7 @@ from calib.audit.rules.scales import check_repeats, check_scales
 from calib.audit.rules.target import check_dla_release, check_target
 from calib.errors import CalibError
 from calib.table.header import dotted, parse_version
-from calib.table.table import Table, as_table
+from calib.table.table import Table, as_table, first_bytes
 from calib.table.targets import Release
 
 if TYPE_CHECKING:
@@ -50,10 +50,14 @@ def lint(
     """
     release = None if trt_version is None else Release(dotted(parse_version(trt_version)))
     findings = list(check_dla_release(release) if dla else ())
-    if (given := _as_model(table)) is not None:
+    source: Any = table.to_proto() if hasattr(table, "to_proto") else table
+    if _is_model(source):
+        from calib.model.load import load_model
+
+        given = load_model(source)
         context = Context.of(given if model is None else model, stats)
         # Not every Q/DQ model holds INT8 scales.
-        scales = _scales_in(table)
+        scales = _scales_in(source)
         findings += _check_model(given, release, dla, Commands.of(scales or Table({}), context))
         if scales is not None:
             # The transformer warning is about tables, and does not apply to a Q/DQ model.
@@ -135,27 +139,16 @@ def _with_command(finding: Finding, command: str | None) -> Finding:
     return replace(finding, remedy=ending_in(finding.remedy, command) if command else hint)
 
 
-def _as_model(given: Any) -> "Model | None":
-    """The model, if `given` is one. An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
+def _is_model(given: Any) -> bool:
+    """An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
     if isinstance(given, str | os.PathLike):
-        if not os.path.isfile(given):  # noqa: PTH113 (Path.is_file raises in a folder that cannot be read)
-            return None
-        with reading(given) as file:
-            if file.read(1) != b"\x08":
-                return None
-    elif hasattr(given, "to_proto"):
-        given = given.to_proto()
-    elif not hasattr(given, "ir_version"):
-        return None
-    from calib.model.load import load_model
-
-    return load_model(given)
+        return first_bytes(given, 1) == b"\x08"
+    return hasattr(given, "ir_version")
 
 
 def _scales_in(model: Any) -> Table | None:
     with suppress(CalibError):
         if isinstance(model, str | os.PathLike):
             return Table.read(model)
-        proto = model.to_proto() if hasattr(model, "to_proto") else model
-        return Table.from_bytes(proto.SerializeToString())
+        return Table.from_bytes(model.SerializeToString())
     return None

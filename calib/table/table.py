@@ -53,7 +53,7 @@ class Table(Mapping[str, float]):
     @classmethod
     def read(cls, path: PathLike) -> "Table":
         """Returns the table in the file at `path`, whose format is detected from its content."""
-        data = read_bytes(path, size_limit(_head(path)))
+        data = read_bytes(path, size_limit(first_bytes(path, 2)))
         return cls._parse(data, str(path), Path(path).parent)
 
     @classmethod
@@ -168,12 +168,12 @@ def origin_of(table: Table) -> Origin:
     return table._origin
 
 
-def _head(path: PathLike) -> bytes:
+def first_bytes(path: PathLike, count: int) -> bytes:
     """A file's first bytes. A pipe can be read only once, so it has none."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where a folder is unreadable)
         return b""
     with reading(path) as file:
-        return file.read(2)
+        return file.read(count)
 
 
 def _repeats(contents: Contents) -> dict[str, list[float]]:
