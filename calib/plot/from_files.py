@@ -8,13 +8,13 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from calib._util.files import reading, replacing
+from calib._util.files import replacing
 from calib.errors import CalibError
 from calib.plot.of_statistics import heatmap, histogram
 from calib.plot.of_tables import compare, ranges, scales
 from calib.plot.style import SIZES
 from calib.stats.statistics import Statistics
-from calib.table.table import Table
+from calib.table.table import Table, first_bytes
 
 
 def write_plot(
@@ -42,10 +42,7 @@ def write_plot(
 
 
 def _is_zip(path: Path) -> bool:
-    if path.is_fifo():
-        return False
-    with reading(path) as file:
-        return file.read(4) == b"PK\3\4"
+    return first_bytes(path, 4) == b"PK\3\4"
 
 
 def _draw_statistics(ax: Axes, sources: Sequence[Table | Statistics], tensor: str | None) -> None:

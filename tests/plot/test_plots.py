@@ -140,6 +140,7 @@ def test_the_command_draws_each_kind(cli, files, arguments, kind, title):
         ("t --kind compare -o p.png", "two tables"),
         ("t -o p.doc", ".png"),
         ("t -o t", "input"),
+        pytest.param(f"{'t' * 300} -o p.png", "cannot be read", id="unreachable"),
     ],
 )
 def test_the_command_refuses_what_it_cannot_draw(cli, files, arguments, message):
