@@ -9,6 +9,7 @@ from calib.audit.findings import Finding
 from calib.audit.rules.graph import layer_name
 from calib.graph.operators import operator
 from calib.graph.queries import (
+    activation_inputs,
     constant,
     dimensions,
     is_constant,
@@ -36,16 +37,14 @@ def check_dla(model: Model, scaled: Collection[str] | None) -> Iterator[Finding]
             message = "This input has a dynamic axis, and DLA needs static shapes."
             yield Finding("dla-dynamic", "info", spec.name, message, "Build with --shapes only.")
     for node in model.ir.graph:
-        results = [name_of(value) for value in writes(node)]
-        is_shape = model.shape_tensors.issuperset(results) and _is_shape_arithmetic(node, model)
-        if is_shape or _is_folded_pad(node):
+        if _is_shape_arithmetic(node, model) or _is_folded_pad(node):
             continue
         name, op = layer_name(node), operator(node)
         causes = [*_RULES[op](node), *_sizes(node)] if op in _RULES else [f"DLA does not support {op}"]
         if causes:
             yield Finding("dla-fallback", "warning", name, f"'{name}' runs on the GPU: {causes[0]}.", _ON_GPU)
             continue
-        tensors = [*(name_of(each) for each in node.inputs if each and not is_constant(each)), *results]
+        tensors = map(name_of, (*activation_inputs(node), *writes(node)))
         missing = [
             t for t in tensors if scaled is not None and t not in scaled and t not in model.shape_tensors
         ]
@@ -66,13 +65,13 @@ def _is_folded_pad(node: ir.Node) -> bool:
 
 def _is_shape_arithmetic(node: ir.Node, model: Model) -> bool:
     """Static shapes fold it away, unlike an ArgMax, which makes integers out of data."""
-    sources = (name_of(each) for each in node.inputs if each and not is_constant(each))
-    return operator(node) in ("Shape", "Size") or model.shape_tensors.issuperset(sources)
+    sources = [] if operator(node) in ("Shape", "Size") else activation_inputs(node)
+    return model.shape_tensors.issuperset(map(name_of, (*sources, *writes(node))))
 
 
 def _sizes(node: ir.Node) -> Iterator[str]:
-    for value in (*node.inputs, *writes(node)):
-        shape = [size or 1 for size in (value and not is_constant(value) and dimensions(value)) or ()]
+    for value in (*activation_inputs(node), *writes(node)):
+        shape = [size or 1 for size in dimensions(value) or ()]
         # All but the last three axes count as the batch.
         batch_axes = max(len(shape) - 3, 1)
         if (batch := math.prod(shape[:batch_axes])) > _LARGEST_BATCH:

@@ -11,7 +11,7 @@ from calib.audit.rules.support import uses_float16
 from calib.graph.operators import Trait, has_trait, operator, weight_axis
 from calib.graph.patterns.fusion import fused_chains, residual_adds
 from calib.graph.patterns.layers import Edge, Layer, edges_from
-from calib.graph.queries import dimensions, is_constant, name_of, operand
+from calib.graph.queries import activation_inputs, dimensions, name_of, operand
 from calib.model.model import Model
 from calib.plan.plan import Plan, node_of
 from calib.plan.read_qdq import read_qdq
@@ -122,7 +122,7 @@ def _check_concats(model: Model, plan: Plan) -> Iterator[Finding]:
         if operator(node) != "Concat" or not any(edge in plan.specs for edge in edges_from(node.outputs[0])):
             continue
         # An input that is quantized for another reader is stored at that scale too.
-        values = [node.outputs[0], *(each for each in node.inputs if each and not is_constant(each))]
+        values = [node.outputs[0], *activation_inputs(node)]
         ranges = {
             plan.specs[edge].range for value in values for edge in edges_from(value) if edge in plan.specs
         }
