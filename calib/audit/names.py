@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from fnmatch import translate
+from fnmatch import fnmatchcase
 
 from calib.errors import CalibError, did_you_mean
 
@@ -47,8 +47,7 @@ def filtered(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     names = list(names)
     found: set[str] = set()
     for pattern in patterns:
-        glob = re.compile(translate(pattern))
-        matches = [name for name in names if pattern in name or glob.match(name)]
+        matches = [name for name in names if pattern in name or fnmatchcase(name, pattern)]
         if not matches:
             hint = did_you_mean(pattern, names[:2000]) or " Give part of a name, or a wildcard like '*Conv*'."
             raise CalibError(f"'{pattern}' matches no tensor.{hint}")

@@ -25,13 +25,11 @@ def check_target(table: Table, release: Release | None, dla: bool, context: Cont
     if release and not release.takes_tables:
         if origin.format != "qdq":
             message = f"{release} does not read calibration tables, only Q/DQ models."
-            export = Commands.of(table, context).export()
-            hint = (
-                ""
-                if export
-                else " with `calib export`. If you give lint --model, it prints the whole command"
-            )
-            remedy = ending_in(f"Put the table's scales into a Q/DQ model{hint}.", export)
+            remedy = "Put the table's scales into a Q/DQ model"
+            if export := Commands.of(table, context).export():
+                remedy = ending_in(remedy, export)
+            else:
+                remedy += " with `calib export`. If you give lint --model, it prints the whole command."
             yield Finding("header-version", "error", None, message, remedy)
         return
     if origin.format != "tensorrt" and (dla or (version and origin.format != "qdq")):

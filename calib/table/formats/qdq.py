@@ -86,10 +86,8 @@ class _Constants:
     def _made_by(self, node: onnx.NodeProto) -> TensorProto | None:
         if node.op_type in ("Identity", "Cast") and node.input:
             tensor = self.stored.get(node.input[0])
-            if tensor is None or node.op_type == "Identity" or not node.attribute:
-                return tensor
             cast_to = next((attribute.i for attribute in node.attribute if attribute.name == "to"), 0)
-            if cast_to not in _INTEGER_ENDS:
+            if tensor is None or cast_to not in _INTEGER_ENDS:
                 return tensor
             value = self.scalar(node.input[0])
             low, high = _INTEGER_ENDS[cast_to]
