@@ -63,7 +63,7 @@ def scales(*tables: Table | PathLike, labels: Sequence[str] | None = None, ax: A
     ax.grid(False, axis="x")
     if entries:
         legend(ax, entries)
-    note = _note(loaded, titles, limits, "Left out")
+    note = _note(values, titles, limits, "Left out")
     caption(ax, "Distribution of scales", _RANGE, "tensors", note)
     return ax
 
@@ -117,7 +117,7 @@ def ranges(
     if len(entries) > 1:
         legend(ax, entries)
     order = "graph order" if context.places else "the table's order"
-    note = _note(loaded, titles, limits, "Drawn as crosses on the edge")
+    note = _note(values, titles, limits, "Drawn as crosses on the edge")
     caption(ax, "Range per tensor", f"tensors in {order}", _RANGE, note)
     return ax
 
@@ -240,13 +240,12 @@ def _dots(ax: Axes, x: NDArray[np.int_], y: Floats, limits: Limits, colour: str,
     return ax.scatter(x[~off], y[~off], area, colour, linewidths=0, zorder=2)
 
 
-def _note(tables: Sequence[Table], titles: Sequence[str], limits: Limits, fate: str) -> str:
+def _note(values: Sequence[Floats], titles: Sequence[str], limits: Limits, fate: str) -> str:
     """Counts the tensors, and the scales that lie off the axis. `fate` says what is done with those."""
-    values = (_ranges(table, table) for table in tables)
     outside = (range_ for each in values for range_ in each[~_inside(each, limits)])
     kinds = Counter(defect(range_ / range_of(1)) or "extreme" for range_ in outside)
     odd = f"{fate}: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}." if kinds else ""
-    if len(tables) > 1:
+    if len(values) > 1:
         return odd
     source = "" if titles[0] == "A" else f" in {titles[0]}"
-    return f"{counted(len(tables[0]), 'tensor')}{source}. {odd}".strip()
+    return f"{counted(len(values[0]), 'tensor')}{source}. {odd}".strip()

@@ -43,7 +43,7 @@ def styled(ax: Axes | None, size: tuple[float, float] = SIZES["scales"]) -> Axes
     return ax
 
 
-def caption(ax: Axes, title: str, x: str, y: str, note: str = "") -> None:
+def caption(ax: Axes, title: str, x: str, y: str, note: str) -> None:
     """`note` goes under the title. Names in either must have been through `label`."""
     ax.set_title(title, loc="left", color=INK, fontsize=12, fontweight="bold", pad=22 if note else 10)
     if note:

@@ -10,6 +10,7 @@ from calib.audit.context import Context
 from calib.audit.diff import Diff, has_effects
 from calib.audit.formatting import decibels, decimal, factor, percent
 from calib.audit.names import natural_key
+from calib.audit.renames import renamed_names
 from calib.errors import CalibError
 from calib.table.scale import range_of
 from calib.table.table import Table
@@ -51,11 +52,11 @@ def in_order(difference: Diff, order: Order, context: Context) -> Diff:
 
 def sections(difference: Diff, top: int | None) -> list[Section]:
     """The sections that have rows, each cut to its first `top`. A renamed tensor is listed once."""
-    old, new = ({getattr(rename, side) for rename in difference.renames} for side in "ab")
+    renamed = renamed_names(difference.renames)
     found = [
-        _changed(difference, top, old | new),
-        _only_in("A", difference.a, difference.only_a, old, top),
-        _only_in("B", difference.b, difference.only_b, new, top),
+        _changed(difference, top, renamed),
+        _only_in("A", difference.a, difference.only_a, renamed, top),
+        _only_in("B", difference.b, difference.only_b, renamed, top),
         _renamed(difference, top),
     ]
     return [section for section in found if section.total]

@@ -29,10 +29,7 @@ _LEGEND = {
 
 
 def write_diff_report(
-    path: PathLike,
-    difference: Diff,
-    graph_key: Callable[[str], Any] | None = None,
-    order: Order = Order.change,
+    path: PathLike, difference: Diff, graph_key: Callable[[str], Any] | None, order: Order
 ) -> None:
     """`graph_key` sorts names into the graph's order, where that is known. `order` is that of the changes."""
     a, b = difference.a, difference.b

@@ -21,7 +21,7 @@ _FUSED_INTO_PRODUCER = {"BatchNormalization", "Relu", "Clip", "LeakyRelu", "Add"
 _FUSING = {"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "Add"}
 
 
-def check_graph(table: Table, model: Model, excluded: Collection[str] = ()) -> Iterator[Finding]:
+def check_graph(table: Table, model: Model, excluded: Collection[str]) -> Iterator[Finding]:
     if model.has_qdq:
         message = (
             f"{model.name} has Q/DQ nodes, which carry their own scales and cannot be combined with a table."
