@@ -1,6 +1,7 @@
 """Plugin field collections that cannot dangle, overflow or be misread."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,6 @@ from calib.errors import CalibError, did_you_mean
 from calib.runtime.tensorrt.bindings import import_tensorrt
 
 _NUMERIC = ("FLOAT16", "FLOAT32", "FLOAT64", "INT8", "INT16", "INT32", "INT64")
-
-# A collection holds bare pointers to its fields' names and data. So does every copy of it, and so may
-# a plugin made from it, where Python cannot see. Fields therefore live for ever, one for each value.
-_KEPT: dict[tuple[Any, str, str, bytes], Any] = {}
 
 
 def plugin_fields(values: Mapping[str, Any], creator: Any = None) -> Any:
@@ -40,17 +37,15 @@ def plugin_fields(values: Mapping[str, Any], creator: Any = None) -> Any:
     return trt.PluginFieldCollection(fields)
 
 
+# A collection holds bare pointers to its fields' names and data. So does every copy of it, and so may
+# a plugin made from it, where Python cannot see. Fields therefore live for ever, one for each value.
+@cache
 def _lasting_field(trt: Any, name: str, kind: str, data: bytes) -> Any:
-    key = (trt, name, kind, data)
-    if key not in _KEPT:
-        if not hasattr(trt.PluginFieldType, kind):
-            raise CalibError(f"The field '{name}' is {kind.lower()}, which this TensorRT lacks. Use int32.")
-        # Plugins read text either by its length or up to a zero, so a zero follows and is not counted.
-        array = (
-            np.frombuffer(data + b"\0", np.int8)[:-1] if kind == "CHAR" else np.frombuffer(data, kind.lower())
-        )
-        _KEPT[key] = trt.PluginField(name, array, getattr(trt.PluginFieldType, kind))
-    return _KEPT[key]
+    if not hasattr(trt.PluginFieldType, kind):
+        raise CalibError(f"The field '{name}' is {kind.lower()}, which this TensorRT lacks. Use int32.")
+    # Plugins read text either by its length or up to a zero, so a zero follows and is not counted.
+    array = np.frombuffer(data + b"\0", np.int8)[:-1] if kind == "CHAR" else np.frombuffer(data, kind.lower())
+    return trt.PluginField(name, array, getattr(trt.PluginFieldType, kind))
 
 
 def _encode(name: str, value: Any, declared: Any) -> tuple[str, bytes]:
