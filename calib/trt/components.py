@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,12 +49,9 @@ def _installed(name: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def _package(name: str) -> Callable[[Part], None]:
-    def look(part: Part) -> None:
-        if _installed(name):
-            part.version = str(import_module(name).__version__)
-
-    return look
+def _package(name: str, part: Part) -> None:
+    if _installed(name):
+        part.version = str(import_module(name).__version__)
 
 
 def _driver(part: Part) -> None:
@@ -115,7 +113,7 @@ def _pycuda(part: Part) -> None:
 
 
 def _torch(part: Part) -> None:
-    _package("torch")(part)
+    _package("torch", part)
     if part.version:
         torch = import_module("torch")
         part.details |= {"cuda": torch.version.cuda, "sees_gpu": torch.cuda.is_available()}
@@ -127,18 +125,15 @@ def try_kernels(_: Part) -> None:
     open_context()
 
 
-def _tensorrt(*, rtx: bool) -> Callable[[Part], None]:
-    def look(part: Part) -> None:
-        if any(map(_installed, RTX if rtx else CLASSIC)):
-            trt = import_tensorrt("calib doctor", rtx=rtx)
-            part.version = trt.__version__
-            transcript = new_transcript(trt)
-            try:
-                part.details["dla_cores"] = new_builder(trt, transcript).num_DLA_cores
-            except CalibError:
-                part.problem = f"its builder does not start: {transcript.cause()}"
-
-    return look
+def _tensorrt(part: Part, *, rtx: bool) -> None:
+    if any(map(_installed, RTX if rtx else CLASSIC)):
+        trt = import_tensorrt("calib doctor", rtx=rtx)
+        part.version = trt.__version__
+        transcript = new_transcript(trt)
+        try:
+            part.details["dla_cores"] = new_builder(trt, transcript).num_DLA_cores
+        except CalibError:
+            part.problem = f"its builder does not start: {transcript.cause()}"
 
 
 def _jetpack(part: Part) -> None:
@@ -154,14 +149,14 @@ def _jetpack(part: Part) -> None:
 
 
 PROBES: dict[str, Callable[[Part], None]] = {
-    "onnxruntime": _package("onnxruntime"),
-    "numba": _package("numba"),
-    "dask": _package("distributed"),
+    "onnxruntime": partial(_package, "onnxruntime"),
+    "numba": partial(_package, "numba"),
+    "dask": partial(_package, "distributed"),
     "driver": _driver,
     "nvcc": _nvcc,
     "pycuda": _pycuda,
     "torch": _torch,
-    "tensorrt": _tensorrt(rtx=False),
-    "tensorrt_rtx": _tensorrt(rtx=True),
+    "tensorrt": partial(_tensorrt, rtx=False),
+    "tensorrt_rtx": partial(_tensorrt, rtx=True),
     "jetpack": _jetpack,
 }

@@ -42,7 +42,8 @@ class Feature:
 def features(parts: Mapping[str, Part], named: Arch | None = None) -> list[Feature]:
     """Every feature with what stands in its way. Plugins are compiled for `named`, or for this GPU."""
     here = first_arch(parts)
-    gpu, pycuda, calibrators = _gpu(parts), _pycuda(parts), _calibrators(parts)
+    gpu, calibrators = _gpu(parts), _calibrators(parts)
+    pycuda = _gpu_package(parts, "pycuda", "pip install pycuda")
     cpu = [_package(parts, name, f"pip install {name}") for name in ("onnxruntime", "numba")]
     cuda = [_nvcc(parts, here), pycuda, _torch(parts)]
     needs = {
@@ -116,11 +117,11 @@ def _toolkit(parts: Mapping[str, Part], arch: Arch | None) -> str:
     return "13-0" if number == _THOR else "12-9"
 
 
-def _pycuda(parts: Mapping[str, Part]) -> Obstacle | None:
+def _gpu_package(parts: Mapping[str, Part], name: str, install: str) -> Obstacle | None:
     # Without a GPU, PyCUDA and TensorRT fail however well they are installed.
-    if parts["pycuda"].version and _gpu(parts):
+    if parts[name].version and _gpu(parts):
         return None
-    return _package(parts, "pycuda", "pip install pycuda")
+    return _package(parts, name, install)
 
 
 def _torch(parts: Mapping[str, Part]) -> Obstacle | None:
@@ -150,11 +151,7 @@ def _kernels(parts: Mapping[str, Part]) -> Obstacle | None:
 
 
 def _tensorrt(parts: Mapping[str, Part], install: str) -> Obstacle | None:
-    if parts["tensorrt"].version and _gpu(parts):
-        return None
-    if _on_jetson(parts):
-        install = bindings.INSTALL_ON_JETSON
-    return _package(parts, "tensorrt", install)
+    return _gpu_package(parts, "tensorrt", bindings.INSTALL_ON_JETSON if _on_jetson(parts) else install)
 
 
 def _calibrators(parts: Mapping[str, Part]) -> Obstacle | None:
