@@ -77,12 +77,18 @@ class Feeding(Callbacks):
 
     def write_calibration_cache(self, cache: memoryview) -> None:
         try:
-            self._check_finished()
-            if self._failure.error is None:
-                # The view is valid only during this call.
-                data = bytes(cache)
-                self._save(Table.from_bytes(data, "TensorRT's table"))
-                self._cache = data
+            if self._failure.error is not None:
+                return
+            # A Ctrl-C that strikes as `get_batch` is entered leaves no other trace.
+            if not self._exhausted:
+                raise CalibError(
+                    f"TensorRT stopped after {counted(self._served, 'batch', 'batches')}, "
+                    "before the end of the data, as it does on Ctrl-C. Build again."
+                )
+            # The view is valid only during this call.
+            data = bytes(cache)
+            self._save(Table.from_bytes(data, "TensorRT's table"))
+            self._cache = data
         except BaseException as error:
             self._fail(error)
 
@@ -105,14 +111,6 @@ class Feeding(Callbacks):
             return None
         self._served += 1
         return self._buffers.upload(batch)
-
-    def _check_finished(self) -> None:
-        # A Ctrl-C that strikes as `get_batch` is entered leaves no other trace.
-        if not self._exhausted and self._failure.error is None:
-            raise CalibError(
-                f"TensorRT stopped after {counted(self._served, 'batch', 'batches')}, before the end of the data, "
-                "as it does on Ctrl-C. Build again."
-            )
 
     def _fail(self, error: BaseException) -> None:
         self._failure.keep(error)

@@ -1,7 +1,7 @@
 """Describes a built engine: the precision of its multiply-adds, its fused attention, and its other kernels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from calib.audit.findings import Finding
 from calib.audit.rules.attention import unfused_because
@@ -97,7 +97,7 @@ def explain(kernels: Sequence[Kernel], model: Model, ranges: Mapping[str, ShapeR
 
 
 def _blocks(quantized: Model, index: KernelIndex) -> Iterator[Block]:
-    names = {layer_name(node): node for node in quantized.ir.graph if operator(node) == "Attention"}
+    names = [layer_name(node) for node in quantized.ir.graph if operator(node) == "Attention"]
     causes: dict[str, str | None] = dict.fromkeys(names)
     if find_attention(quantized.ir.graph):
         model, plan = read_qdq(quantized)
@@ -108,5 +108,5 @@ def _blocks(quantized: Model, index: KernelIndex) -> Iterator[Block]:
     for name, cause in causes.items():
         # What happens inside an opaque kernel cannot be seen.
         if (kernel := index.kernel_of(name)) and kernel.role != "opaque":
-            block = Block(name, kernel.precision, fused=kernel.role == "attention")
-            yield block if block.fused else replace(block, cause=cause)
+            fused = kernel.role == "attention"
+            yield Block(name, kernel.precision, fused, None if fused else cause)

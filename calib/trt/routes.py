@@ -61,13 +61,11 @@ def plan_build(
 ) -> Build:
     model = load_model(model_path)
     table = None if table_path is None else Table.read(table_path)
-    if table is not None and model.has_qdq:
-        raise CalibError(
-            f"{model.name} has Q/DQ nodes, with which TensorRT ignores a table. "
-            f"Drop {table_path}, or give the float model."
-        )
     if table is not None:
-        support.refuse_private_qdq(model, f"Drop {table_path}, or give the float model.")
+        remedy = f"Drop {table_path}, or give the float model."
+        if model.has_qdq:
+            raise CalibError(f"{model.name} has Q/DQ nodes, with which TensorRT ignores a table. {remedy}")
+        support.refuse_private_qdq(model, remedy)
         check_reusable(table, model, "Make one for this model with `calib run`.")
     elif settings.int8 and not model.has_qdq:
         support.refuse_private_qdq(model, "Drop --int8.")
