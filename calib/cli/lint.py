@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from calib.audit.findings import Finding, Findings, tally
 from calib.audit.lint import lint
-from calib.cli.output import FINDING, Format, FormatOption, columns, say, say_json
+from calib.cli.output import FINDING, Format, FormatOption, columns, show_result
 
 EXAMPLE = "calib lint model.cache --model model.onnx --trt-version 10.3 --dla"
 
@@ -34,10 +34,7 @@ def command(
 ) -> None:
     """Check a table or Q/DQ model for build failures and lost accuracy or speed. Exits with 1 on errors."""
     findings = lint(table, model=model, stats=stats, trt_version=trt_version, dla=dla, exclude=exclude or ())
-    if format is Format.json:
-        say_json({"findings": [asdict(finding) for finding in findings]})
-    else:
-        say(*_text(findings))
+    show_result(format, {"findings": [asdict(finding) for finding in findings]}, *_text(findings))
     if {finding.severity for finding in findings} & ({"error", "warning"} if strict else {"error"}):
         raise Exit(FINDING)
 

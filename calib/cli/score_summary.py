@@ -6,7 +6,7 @@ import typer
 
 from calib._util.text import counted, some
 from calib.audit.commands import ending_in
-from calib.cli.output import FINDING, Format, columns, complain, say, say_json
+from calib.cli.output import FINDING, Format, columns, complain, show_result
 from calib.metrics.gates import Figures
 from calib.metrics.scores import caption, class_name, costliest_classes, figure_table, step_table
 
@@ -16,11 +16,8 @@ _LAYERS_SHOWN, _CLASSES_SHOWN = 10, 5
 def finish(figures: Figures, summary: Iterable[str], format: Format) -> None:
     """Print the result and its verdict, and exit with 1 if a gate was missed."""
     verdict = figures["verdict"]
-    if format is Format.json:
-        say_json(figures)
-    else:
-        say(*summary, "", f"{verdict['headline']} {verdict['evidence']}")
-        say(ending_in(verdict["remedy"], verdict["command"]))
+    advice = ending_in(verdict["remedy"], verdict["command"])
+    show_result(format, figures, *summary, "", f"{verdict['headline']} {verdict['evidence']}", advice)
     for line in figures["missed"]:
         complain("missed", line)
     if figures["missed"]:
