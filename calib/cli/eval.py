@@ -78,7 +78,7 @@ def command(
     base = load_model(float_model, where.plugin or ()) if float_model else None
     if report:
         weights = *loaded.weight_files, *(base.weight_files if base else ())
-        code = files_behind(float_model, source.preprocess, source.tokenizer, *(where.plugin or ()))
+        code = files_behind(float_model, source.preprocess, *(where.plugin or ()))
         read = chain((model, quantized), others, weights, code, scoring.files, stream.source.files)
         check_writable(report, inputs=read)
     options = choices | where.arguments()

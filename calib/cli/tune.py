@@ -73,7 +73,7 @@ def command(
     gates, choices = limits.gates(), scoring.arguments()
     stream = source.open(data)
     loaded = load_model(model, where.plugin or ())
-    code = files_behind(source.preprocess, source.tokenizer, *(where.plugin or ()))
+    code = files_behind(source.preprocess, *(where.plugin or ()))
     read = chain([model], loaded.weight_files, code, scoring.files, stream.source.files)
     check_writable(output, export, report, inputs=read)
     options = choices | where.arguments()

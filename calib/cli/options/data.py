@@ -4,7 +4,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -33,8 +33,7 @@ class StreamOptions(PreprocessingOptions):
     first_batch: int = _flag("Start at this batch, counting from 0.", 0, min=0)
     skip_bad: bool = _flag("Skip and list the samples that cannot be read or run.", False)
 
-    def open(self, data: Sequence[str | Path], **more: Any) -> "BatchStream":
-        """`more` are further arguments of `BatchStream`, such as `labels`."""
+    def open(self, data: Sequence[str], shard: tuple[int, int] = (0, 1)) -> "BatchStream":
         from calib.stream.batch_stream import BatchStream
 
         stream = BatchStream(
@@ -47,7 +46,7 @@ class StreamOptions(PreprocessingOptions):
             first_batch=self.first_batch,
             skip_bad=self.skip_bad,
             tokenizer=self.tokenizer,
-            **more,
+            shard=shard,
         )
         if not stream.source.has_images and (self.bgr or self.resize or self.size):
             name = stream.source.name
