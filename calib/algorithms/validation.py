@@ -93,12 +93,12 @@ class Validation:
             (batch, self._at_outputs(fp32))
             for batch, fp32 in device.map_stacks(self._references, first, self._load)
         ]
-        self.rules = settled(rules, runs)
+        pairs = [pair for batch, fp32 in runs for pair in comparisons(batch, fp32, fp32)]
+        self.rules = settled(rules, pairs)
         are_logits = self.rules.task == "classify" and smooth == self._outputs
         self.objective = self.sqnr = Objective(device, smooth or self._outputs, are_logits, rules.reordered)
-        pair = next(comparisons(*runs[0], runs[0][1]))
         layout = self.rules.layout if rules.reordered.isdisjoint(self._outputs) else None
-        if layout and layout.anchors(pair.fp32, pair.geometry.canvas) is not None:
+        if layout and layout.anchors(pairs[0].fp32, pairs[0].geometry.canvas) is not None:
             detection = DetectionObjective(device, self._outputs, layout=layout)
             # Where the samples hold nothing to detect, only the raw outputs are left to go by.
             if any(detection.energies(batch, fp32, fp32).any() for batch, fp32 in runs):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from calib.errors import CalibError, did_you_mean
 from calib.graph.patterns.head import reordered
 from calib.metrics.box_labels import BoxLabels, CocoLabels, YoloLabels
 from calib.metrics.classify import looks_like_logits
-from calib.metrics.comparison import Comparison, comparisons, shapes_of
+from calib.metrics.comparison import Comparison, shapes_of
 from calib.metrics.embed import ends_in_norm, is_pooler, looks_like_embedding
 from calib.metrics.layouts import joined, listed, paired
 from calib.metrics.layouts.decoded import Decode, decoded_by
@@ -19,7 +19,6 @@ from calib.metrics.layouts.layout import Example, Layout
 from calib.model.inputs import Feeds
 from calib.model.model import Model
 from calib.stream.batch_stream import BatchStream, as_stream
-from calib.stream.batching import Batch
 from calib.stream.sample import Label
 from calib.stream.sources import Data
 
@@ -132,12 +131,8 @@ def labelled(
     )
 
 
-def settled(rules: Rules, runs: Iterable[tuple[Batch, Feeds]]) -> Rules:
-    """`rules` with a task in place of `auto`, and a detector's layout, from the float outputs of a few batches."""
-    return settled_on(rules, [pair for batch, fp32 in runs for pair in comparisons(batch, fp32, fp32)])
-
-
-def settled_on(rules: Rules, pairs: Sequence[Comparison]) -> Rules:
+def settled(rules: Rules, pairs: Sequence[Comparison]) -> Rules:
+    """`rules` with a task in place of `auto`, and a detector's layout, from the float outputs of a few samples."""
     if rules.is_settled:
         return rules
     examples = [(pair.fp32, pair.geometry.canvas) for pair in pairs]

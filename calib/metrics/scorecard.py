@@ -11,7 +11,7 @@ from calib.metrics.classify import Classification, looks_like_logits
 from calib.metrics.comparison import Change, Comparison, comparisons, floats_of
 from calib.metrics.detect import Detection
 from calib.metrics.embed import Embedding, unpadded
-from calib.metrics.rules import Case, Metric, Rules, settled_on
+from calib.metrics.rules import Case, Metric, Rules, settled
 from calib.model.inputs import Feeds
 from calib.runtime.device import Device
 from calib.runtime.memory import bytes_in
@@ -69,7 +69,7 @@ class Scorecard:
             self._score(unpadded(pair) if self.rules.task == "embed" else pair)
 
     def _begin(self, pairs: list[Comparison]) -> None:
-        self.rules = rules = settled_on(self.rules, pairs)
+        self.rules = rules = settled(self.rules, pairs)
         if rules.layout:
             self._task = Detection(rules)
         elif rules.task == "classify":

@@ -6,6 +6,7 @@ from scipy.special import logit
 
 import calib
 from calib.metrics.boxes import suppress
+from calib.metrics.comparison import comparisons
 from calib.metrics.rules import Rules, settled
 from calib.stream.batching import Batch
 from calib.stream.sample import Sample
@@ -154,7 +155,7 @@ def named(arrays):
 
 def settle(outputs, **choices):
     batch = Batch((Sample("a", dict),), {"x": np.zeros((1, 3, *SIZE), "f")}, 1, (None,))
-    return settled(Rules(**choices), [(batch, outputs)])
+    return settled(Rules(**choices), list(comparisons(batch, outputs, outputs)))
 
 
 def check_finds_the_scene(layout, outputs, classes):
