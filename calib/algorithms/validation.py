@@ -110,7 +110,7 @@ class Validation:
     def score(self, quantized: Model, batches: int | None = None) -> Score:
         """On the first `batches`, or on all."""
         self.tidy()
-        runner, scorecard = self._device.runner(quantized, self._watched), Scorecard(self._device, self.rules)
+        runner, scorecard = self._device.runner(quantized, self._watched), Scorecard(self.rules)
 
         def run(stack: list[tuple[int, Batch]]) -> Iterator[tuple[tuple[Batch, Feeds], Feeds]]:
             return zip(

@@ -20,7 +20,8 @@ _CHANGES_KEPT = 12
 
 class DetailedScorecard(Scorecard):
     def __init__(self, device: Device, rules: Rules) -> None:
-        super().__init__(device, rules)
+        super().__init__(rules)
+        self._device = device
         self._noise, self._logit_noise = Noise(device), Noise(device, centred=True)
         self._noise_before_head = Noise(device)
         self._distances: dict[str, float] = defaultdict(float)

@@ -13,7 +13,6 @@ from calib.metrics.detect import Detection
 from calib.metrics.embed import Embedding, unpadded
 from calib.metrics.rules import Case, Metric, Rules, settled
 from calib.model.inputs import Feeds
-from calib.runtime.device import Device
 from calib.runtime.memory import bytes_in
 from calib.stream.batching import Batch
 
@@ -24,9 +23,9 @@ _EXAMPLES, _EXAMPLE_BYTES = 8, 2**27
 class Scorecard:
     """Add every batch, then ask for the figures."""
 
-    def __init__(self, device: Device, rules: Rules) -> None:
+    def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self._device, self._samples = device, 0
+        self._samples = 0
         self._waiting: list[Comparison] = []
         self._task: Classification | Detection | Embedding | None = None
         self._metrics = np.zeros(2)
