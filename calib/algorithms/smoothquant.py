@@ -70,10 +70,8 @@ def smoothquant(candidate: Candidate, context: Context) -> Candidate:
     blocks = {block.output: block for block in find_attention(edited.ir.graph)}
     attended = {output: block.operands[3] for output, block in blocks.items()}
     for name, each in found.items():
-        nodes, format = (
-            [node_of(edited, layer) for layer in each.layers],
-            plan.specs[Edge(each.layers[0], 0)].format,
-        )
+        nodes = [node_of(edited, layer) for layer in each.layers]
+        format = plan.specs[Edge(each.layers[0], 0)].format
         if (
             (block := blocks.get(operand(nodes[0], 0)))
             and Edge.into(block.mix, 1) in plan.specs
@@ -109,9 +107,8 @@ def _search(nodes: Sequence[ir.Node], stats: ChannelStats, spec: Spec) -> _Smoot
     harms = [np.einsum("goik,goik->gi", matrix, matrix).ravel().astype(np.float64) for matrix in matrices]
     signals = [harm @ stats.energies or 1 for harm in harms]
     harm = np.sum([each / signal for each, signal in zip(harms, signals, strict=True)], axis=0)
-    second, highest = np.sort(
-        np.vstack([stats.peaks[:1], stats.peaks]) if len(stats.peaks) < 2 else stats.peaks, 0
-    )[-2:]
+    loudest = np.sort(stats.peaks, 0)[-2:]
+    second, highest = loudest[0], loudest[-1]  # With one batch, they are the same.
     levels = spec.format.largest
 
     def noise(gains: np.ndarray, range_: float, clipped: np.ndarray) -> float:

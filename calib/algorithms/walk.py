@@ -71,10 +71,8 @@ class Walk:
         if needed < 1.25 * len(self._trails) or self._held() > memory / 2:
             return
         first = self._data[0].feeds
-        exact, rounded = (
-            self._exact.cut(0, start, first),
-            self._rounded.cut(0, start, first, partial(simulate, plan=plan)),
-        )
+        exact = self._exact.cut(0, start, first)
+        rounded = self._rounded.cut(0, start, first, partial(simulate, plan=plan))
 
         def catch_up(batches: list[Batch]) -> Iterator[_Trail]:
             feeds = [batch.feeds for batch in batches]

@@ -9,7 +9,7 @@ import numpy as np
 
 from calib._util.text import counted
 from calib.errors import CalibError
-from calib.metrics.average_precision import HIT, SIZES, AveragePrecision, GroundTruth, match
+from calib.metrics.average_precision import ANY_SIZE, HIT, SIZES, AveragePrecision, GroundTruth, match
 from calib.metrics.box_labels import NOTHING
 from calib.metrics.boxes import Boxes, suppress
 from calib.metrics.comparison import Change, Comparison
@@ -124,14 +124,14 @@ class Detection:
 
     @cached_property
     def _precisions(self) -> list[AveragePrecision]:
-        return self._measure()
+        return self._measure(ANY_SIZE)
 
     @cached_property
     def _tables(self) -> list[np.ndarray]:
         return [each.table() for each in self._precisions]
 
-    def _measure(self, *size: tuple[float, float]) -> list[AveragePrecision]:
-        return [AveragePrecision(found, self._ground_truth, *size) for found in (self._fp32, self._int8)]
+    def _measure(self, size: tuple[float, float]) -> list[AveragePrecision]:
+        return [AveragePrecision(found, self._ground_truth, size) for found in (self._fp32, self._int8)]
 
     def _suppressed(self, boxes: Boxes, overlap: float, most: int) -> Boxes:
         return suppress(boxes, overlap, most) if self._layout.needs_nms else boxes[:most]

@@ -81,10 +81,8 @@ def measure_on(
     kept = shuffled(stream.kept)  # Taken first, since looking for labels starts another pass.
     fitted, rules = labelled(model, stream, None, Rules())
     data = Dataset(device, model, fitted, kept, device.memory.samples)
-    prepared, validation = (
-        prepare(Reference(model, [data[0].feeds])),
-        Validation(device, model, data, replace(rules, box_labels=None)),
-    )
+    prepared = prepare(Reference(model, [data[0].feeds]))
+    validation = Validation(device, model, data, replace(rules, box_labels=None))
     every = {method: statistics.table(method, quantize_head=True) for method in METHODS}
     tables = {method: {name: table[name] for name in lines} for method, table in every.items()}
     context = Context(device, data, validation.objective, validation, statistics.histograms)

@@ -59,10 +59,9 @@ class Reference:
         run = _runner(rewritten, self._ends)
         for feeds, expected in zip(self.examples, self._expected, strict=True):
             found = run(feeds)
-            if wrong := next(
-                (name for name in expected if _fault(expected[name], found[name], tolerance)), None
-            ):
-                return self._first_mismatch(rewritten, feeds, wrong, tolerance)
+            for name in expected:
+                if _fault(expected[name], found[name], tolerance):
+                    return self._first_mismatch(rewritten, feeds, name, tolerance)
         return None
 
     def observe(self, model: Model, tensors: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
