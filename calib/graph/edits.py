@@ -28,7 +28,7 @@ class Editor:
     def add_constant(self, name: str, array: np.ndarray | ir.LazyTensor) -> ir.Value:
         tensor = array if isinstance(array, ir.LazyTensor) else ir.tensor(np.asarray(array, order="C"))
         tensor.name = self.fresh(name)
-        value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
+        value = ir.val(tensor.name, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -24,19 +24,19 @@ def fold_constants(model: Model) -> None:
             folded[node] = None
             constant.update(writes(node))
 
-    needed = [
-        value
+    # The tensor of a dense Constant node needs no session to be read. Any other is None here.
+    tensors = {
+        value: None if "sparse_value" in node.attributes else ir.convenience.get_const_tensor(value)
         for node in folded
         for value in writes(node)
         if any(user not in folded for user in value.consumers())
-    ]
-    tensors = {value: _stated_tensor(value) for value in needed}
+    }
     computed = [name_of(value) for value, tensor in tensors.items() if tensor is None]
     arrays = OrtRunner(model, computed, optimise=False)({})
     for value, stated in tensors.items():
         tensor = stated if stated is not None else ir.tensor(np.asarray(arrays[name_of(value)]))
         tensor.name = value.name
-        weight = ir.val(value.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
+        weight = ir.val(value.name, const_value=tensor)
         value.replace_all_uses_with(weight)
         graph.register_initializer(weight)
 
@@ -58,11 +58,3 @@ def _is_foldable(node: ir.Node, model: Model) -> bool:
         and not (node.op_type == "Cast" and node.attributes.get_int("to", 0) >= _FIRST_TYPE_BEYOND_NUMPY)
         and not any(value.is_graph_output() for value in node.outputs)
     )
-
-
-def _stated_tensor(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor of a Constant node, which needs no session to be read."""
-    node = value.producer()
-    if node is None or node.op_type != "Constant" or "sparse_value" in node.attributes:
-        return None
-    return ir.convenience.get_const_tensor(value)

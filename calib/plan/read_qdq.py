@@ -101,7 +101,7 @@ def _remove(graph: ir.Graph, dequantize: ir.Node) -> None:
         )
         weights = (constant(stored).astype(np.float32) - zero.astype(np.float32)) * spec.scales.reshape(shape)
         tensor = ir.tensor(weights.astype(constant(dequantize.inputs[1]).dtype), name=name_of(result))
-        source = ir.val(tensor.name, tensor.dtype, weights.shape, const_value=tensor)
+        source = ir.val(tensor.name, const_value=tensor)
         graph.register_initializer(source)
     else:
         return
