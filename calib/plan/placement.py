@@ -111,20 +111,13 @@ def _shared_specs(model: Model, ranges: Mapping[Edge, float], format: NumberForm
     return {edge: specs[edge] for edge in ranges}
 
 
-def _families(model: Model, edges: Collection[Edge]) -> list[list[Edge]]:
+def _families(model: Model, edges: Collection[Edge]) -> set[frozenset[Edge]]:
     """Edges that carry some of the same values."""
-    leaders = {edge: edge for edge in edges}
-
-    def leader_of(edge: Edge) -> Edge:
-        while leaders[edge] != edge:
-            edge = leaders[edge]
-        return edge
-
+    families = {edge: frozenset([edge]) for edge in edges}
     carriers: dict[object, Edge] = {}
     for edge in edges:
         for value in selected_from(value_at(model, edge)):
-            leaders[leader_of(carriers.setdefault(value, edge))] = leader_of(edge)
-    families: dict[Edge, list[Edge]] = {}
-    for edge in edges:
-        families.setdefault(leader_of(edge), []).append(edge)
-    return list(families.values())
+            if (first := carriers.setdefault(value, edge)) not in families[edge]:
+                joined = families[edge] | families[first]
+                families |= dict.fromkeys(joined, joined)
+    return set(families.values())
