@@ -61,29 +61,28 @@ def _replace_tensorflow_coordinates(graph: ir.Graph, source: str) -> None:
 
 def _keep_old_resizing(graph: ir.Graph) -> None:
     """Up to opset 10, coordinates are asymmetric, and `nearest` rounds down to enlarge and up to shrink."""
-    for part in (graph, *graph.subgraphs()):
-        editor = Editor(graph)
-        for node in [each for each in part if operator(each) == "Resize"]:
-            node.attributes.add(ir.AttrString(_COORDINATES, "asymmetric"))
-            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
-            scales = operand(node, 2)
-            only_enlarges = is_constant(scales) and (constant(scales) >= 1).all()
-            if only_enlarges or node.attributes.get_string("mode", "nearest") != "nearest":
-                continue
-            if is_constant(scales) and (constant(scales) <= 1).all():
-                node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
-                continue
-            name = name_of(node.outputs[0])
-            one = editor.add_constant(f"{name}_one", np.ones(1, np.float32))
-            down, up = (editor.make_node(op, [scales, one], f"{name}_{op.lower()}") for op in ("Min", "Max"))
-            inputs = [operand(node, 0), node.inputs[1], down.outputs[0]]
-            shrink = ir.node(
-                "Resize", inputs, node.attributes.copy(), outputs=[ir.val(editor.fresh(f"{name}_shrunk"))]
-            )
-            shrink.attributes.add(ir.AttrString("nearest_mode", "ceil"))
-            part.insert_before(node, [down, up, shrink])
-            node.replace_input_with(0, shrink.outputs[0])
-            node.replace_input_with(2, up.outputs[0])
+    editor = Editor(graph)
+    for node in [each for each in graph.all_nodes() if operator(each) == "Resize"]:
+        node.attributes.add(ir.AttrString(_COORDINATES, "asymmetric"))
+        node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+        scales = operand(node, 2)
+        only_enlarges = is_constant(scales) and (constant(scales) >= 1).all()
+        if only_enlarges or node.attributes.get_string("mode", "nearest") != "nearest":
+            continue
+        if is_constant(scales) and (constant(scales) <= 1).all():
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
+            continue
+        name = name_of(node.outputs[0])
+        one = editor.add_constant(f"{name}_one", np.ones(1, np.float32))
+        down, up = (editor.make_node(op, [scales, one], f"{name}_{op.lower()}") for op in ("Min", "Max"))
+        inputs = [operand(node, 0), node.inputs[1], down.outputs[0]]
+        shrink = ir.node(
+            "Resize", inputs, node.attributes.copy(), outputs=[ir.val(editor.fresh(f"{name}_shrunk"))]
+        )
+        shrink.attributes.add(ir.AttrString("nearest_mode", "ceil"))
+        node.prepend([down, up, shrink])
+        node.replace_input_with(0, shrink.outputs[0])
+        node.replace_input_with(2, up.outputs[0])
 
 
 def _restore_names(before: ir.Graph, after: ir.Graph) -> None:
