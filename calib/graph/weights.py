@@ -59,12 +59,8 @@ def bias_slot(node: ir.Node) -> tuple[ir.Node, int] | None:
     if add is None or operator(add) != "Add":
         return None
     index = 1 - add.inputs.index(node.outputs[0])
-    width = constant(node.inputs[1]).shape[1]
-    return (
-        (add, index)
-        if is_constant(add.inputs[index]) and constant(add.inputs[index]).shape == (width,)
-        else None
-    )
+    bias, width = add.inputs[index], constant(node.inputs[1]).shape[1]
+    return (add, index) if is_constant(bias) and constant(bias).shape == (width,) else None
 
 
 def read_bias(node: ir.Node) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Multiplies each channel of some layers' input by a gain, and divides their weights by it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -58,16 +59,9 @@ class _Search:
 
     def folds(self, value: ir.Value, readers: Sequence[ir.Node]) -> list[_Fold] | None:
         """Only `readers` may see the gains, and each only once."""
-        node, seen_by = (
-            value.producer(),
-            [use.node for use in value.uses() if not has_trait(use.node, Trait.MEASURES)],
-        )
-        if (
-            node is None
-            or value.is_graph_output()
-            or len(seen_by) != len(readers)
-            or set(seen_by) != set(readers)
-        ):
+        node = value.producer()
+        seen_by = [use.node for use in value.uses() if not has_trait(use.node, Trait.MEASURES)]
+        if node is None or value.is_graph_output() or Counter(seen_by) != Counter(readers):
             return None
         if value in self._values and not self._trailing:
             return self._through_attention(self._values[value])

@@ -63,14 +63,12 @@ def why_unfused(
 ) -> str | None:
     """`shapes` are those of the block's operands. A size that is not known is taken to fit."""
     query, key, _, value = (tuple(shape or (None,) * 4) for shape in shapes)
-    if others := [
-        node.op_type for node in _path_after(block.softmax)[1:-1] if not _fuses_after_softmax(node)
-    ]:
-        return f"a {others[0]} follows its Softmax"
-    if size := next(
-        (each for each in (query[-1], value[-1]) if each and each not in kernels.head_sizes), None
-    ):
-        return f"its head size is {size}"
+    for node in _path_after(block.softmax)[1:-1]:
+        if not _fuses_after_softmax(node):
+            return f"a {node.op_type} follows its Softmax"
+    for size in (query[-1], value[-1]):
+        if size and size not in kernels.head_sizes:
+            return f"its head size is {size}"
     tokens = max(each or 0 for each in (*query[-2:-1], key[-1]))
     if kernels.most_tokens and tokens > kernels.most_tokens:
         return f"it has {tokens:,} tokens, over {kernels.most_tokens}"
@@ -81,8 +79,8 @@ def data_readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not has_trait(node, Trait.MEASURES)]
 
 
-def _is_product(node: ir.Node | None) -> bool:
-    return node is not None and operator(node) == "MatMul" and not any(map(_is_weight, node.inputs))
+def _is_product(node: ir.Node) -> bool:
+    return operator(node) == "MatMul" and not any(map(_is_weight, node.inputs))
 
 
 def _is_weight(value: ir.Value | None) -> bool:
