@@ -26,14 +26,10 @@ def simulate(graph: ir.Graph, plan: Plan) -> None:
     """As `write_qdq`, but weights are rounded by their spec, which ONNX Runtime takes ten times as long to do."""
     editor, nodes, rest = Editor(graph), producers(graph), []
     for edge, spec in plan.specs.items():
-        value = (
-            operand(nodes[edge.reader], edge.index) if edge.reader in nodes and edge.index != OUTPUT else None
-        )
-        if value is not None and is_constant(value) and value.dtype == ir.DataType.FLOAT:
-            assert value.const_value is not None
-            editor.set_constant(
-                nodes[edge.reader], edge.index, DerivedWeight(value.const_value, spec.fake_quantize)
-            )
+        is_input = edge.reader in nodes and edge.index != OUTPUT
+        weight = operand(nodes[edge.reader], edge.index).const_value if is_input else None
+        if weight is not None and weight.dtype == ir.DataType.FLOAT:
+            editor.set_constant(nodes[edge.reader], edge.index, DerivedWeight(weight, spec.fake_quantize))
         else:
             rest.append(edge)
     write_qdq(graph, plan.only(rest))
