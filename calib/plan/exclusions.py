@@ -1,7 +1,7 @@
 """What `--exclude` keeps in float."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from calib._util.wildcards import matching
 from calib.graph.operators import Trait, has_trait
@@ -15,8 +15,8 @@ EXCLUDED = "it is excluded"
 class Exclusions:
     """Nodes, by their first outputs, whose inputs stay in float; and tensors that stay in float for all."""
 
-    nodes: frozenset[str] = field(default_factory=frozenset)
-    tensors: frozenset[str] = field(default_factory=frozenset)
+    nodes: frozenset[str] = frozenset()
+    tensors: frozenset[str] = frozenset()
 
 
 def find_exclusions(original: Model, prepared: Model, patterns: str | Iterable[str]) -> Exclusions:

@@ -32,10 +32,9 @@ def read_qdq(model: Model) -> tuple[Model, Plan]:
     for node in [each for each in graph if operator(each) == "DequantizeLinear"]:
         _remove(graph, node)
     RemoveUnusedNodesPass()(edited)
-    result = model.with_graph(edited)
     # Weights that were quantized before a Transpose are constants again.
-    fold_constants(result)
-    result = result.with_graph(edited)
+    fold_constants(model.with_graph(edited))
+    result = model.with_graph(edited)
     plan = Plan(
         {Edge.into(*place): spec for place, spec in specs.items() if place[0].graph},
         tuple(find_layers(graph)),

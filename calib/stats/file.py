@@ -5,7 +5,7 @@ import math
 import types
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, is_dataclass
 from functools import cache
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -74,8 +74,7 @@ def _write_joined(
 def read_statistics(path: PathLike) -> Contents:
     with reading(path) as file, numpy_errors(path):
         archive = open_npz(file, path) if file.peek(2).startswith(b"PK") else None
-        has_about = archive is not None and "about.npy" in archive.namelist()
-        about = _about(archive, path) if archive and has_about else {}
+        about = _about(archive, path) if archive and "about.npy" in archive.namelist() else {}
         if archive is None or about.get("format") != FORMAT:
             raise CalibError(
                 f"{path} is not a statistics file. Make one with: calib run MODEL DATA --stats FILE"
@@ -174,7 +173,7 @@ def _typed(kind: Any, value: Any) -> Any:
     if origin is dict:
         return {key: _typed(arguments[1], item) for key, item in value.items()}
     if is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{each.name: _typed(_hints(kind)[each.name], value[each.name]) for each in fields(kind)})
+        return kind(**{name: _typed(hint, value[name]) for name, hint in _hints(kind).items()})
     return value
 
 
