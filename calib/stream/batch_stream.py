@@ -110,6 +110,11 @@ class BatchStream:
         return self._batch_labels
 
     @property
+    def skipped(self) -> list[str]:
+        """The error message of each sample that was skipped so far."""
+        return self.source.skipped + self._skipped
+
+    @property
     def dims(self) -> tuple[int, ...]:
         """The shape of a full batch, for the first input."""
         feeds = self._batch
@@ -124,7 +129,7 @@ class BatchStream:
         _check_counts(0, first_batch=first_batch)
         self.first_batch, self.batches_read = first_batch, 0
         self._batch_labels: list[Label] = []
-        self.skipped = list(self.source.skipped)
+        self._skipped: list[str] = []
         self._batch: Feeds | None = None
         self._held = None
         self._cursor: Iterator[Sample] | None = None
@@ -246,7 +251,7 @@ class BatchStream:
         yield from decoded(self._cursor, self.feeder, self.on_bad_sample)
 
     def _skip(self, error: CalibError) -> None:
-        self.skipped.append(str(error))
+        self._skipped.append(str(error))
         warn(f"Skipped a sample: {error}")
 
 

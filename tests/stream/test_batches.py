@@ -147,6 +147,14 @@ def test_standard_input_is_read_once(monkeypatch):
         values(stream)
 
 
+def test_an_image_that_is_cut_off_in_a_pipe_is_listed_as_skipped(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(pgm(1) + pgm(2)[:-1]))))
+    stream = raw("-", 2, skip_bad=True)
+    assert values(stream) == [[1]]
+    (cause,) = stream.skipped
+    assert cause.startswith("standard input is cut off")
+
+
 def test_images_without_preprocessing_are_refused_with_the_presets(folder):
     with pytest.raises(CalibError, match=r"ssd.*imagenet.*yolo.*unit.*raw"):
         BatchStream(folder)

@@ -58,6 +58,14 @@ def test_only_the_split_in_use_must_be_there(root):
         levels(stream)
 
 
+def test_a_bad_image_of_a_split_is_listed_as_skipped(root):
+    (root / "images/train/empty.jpg").touch()
+    stream = opened(root / "data.yaml", SPLITS, skip_bad=True)
+    assert levels(stream) == [1, 2, 3]
+    (cause,) = stream.skipped
+    assert "empty.jpg is empty" in cause
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
