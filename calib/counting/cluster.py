@@ -44,6 +44,7 @@ class _Orders:
     feeder: Feeder
     skip_bad: bool
     memory: int | None
+    batch_size: int | None
     device: str
 
 
@@ -86,6 +87,7 @@ def cluster_counter(
             job.feeder,
             job.skip_bad,
             memory,
+            job.batch_size,
             device,
         )
         yield _ClusterCounter(distributed, client, job, orders, platforms)
@@ -197,6 +199,6 @@ def _open_on_worker(orders: _Orders) -> tuple[Device, Counter]:
     model = load_model(orders.path, orders.references)
     if model.sha256 != orders.sha256:
         raise CalibError(f"The worker's {orders.path} is a different model. Copy the same file there.")
-    job = Job(model, orders.tensors, orders.feeder, orders.skip_bad, orders.memory)
+    job = Job(model, orders.tensors, orders.feeder, orders.skip_bad, orders.memory, orders.batch_size)
     device = choose_device(orders.device, get_worker().state.nthreads)
     return device, counter_on(device, job)

@@ -13,7 +13,7 @@ from calib.counting.cuda import decoding
 from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator
 from tests.counting.test_bad_samples import check_skipping
-from tests.support import gaussian, save_model
+from tests.support import gaussian, require, save_model
 
 # Small whole weights make every sum exact on whole inputs, so both devices must get the very same values.
 WEIGHTS = {"w": np.rint(gaussian(4, 3, 3, 3) * 2), "b": np.float32([1, -2, 3, 0]), "six": np.float32(6)}
@@ -219,3 +219,15 @@ def test_the_batch_fits_the_memory_allowed(tmp_path, monkeypatch, memory, deepes
 @pytest.mark.parametrize("batch", ["N", 4])
 def test_a_sample_that_the_model_fails_on_is_skipped_and_leaves_no_count(tmp_path, batch):
     check_skipping(tmp_path, batch, device="cuda")
+
+
+def test_a_dask_worker_keeps_to_the_batch_size(tmp_path, monkeypatch):
+    distributed = require("distributed")
+    depths, add = set(), GpuHistogram.add
+    monkeypatch.setattr(GpuHistogram, "add", lambda self, x, **k: depths.add(len(x)) or add(self, x, **k))
+    model = save_model(tmp_path / "m.onnx", "g (float[N,3,6,5] x) => (float y) { y = Neg(x) }")
+    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(processes=False, host="127.0.0.1", protocol="tcp", **options) as cluster:
+        stream = calib.BatchStream([whole_numbers(16)], 2)
+        calib.collect(model, stream, device="cuda", scheduler=cluster.scheduler_address)
+    assert max(depths) == 2
