@@ -9,6 +9,7 @@ from typer import Argument, Option
 from calib._util.files import check_writable
 from calib._util.text import counted
 from calib.cli.engine_summary import present
+from calib.cli.guard import check_output
 from calib.cli.output import Format, FormatOption, ReportOption, show_result
 from calib.errors import CalibError, warn
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
@@ -110,6 +111,8 @@ def command(
     trt = import_tensorrt("--arch", rtx=True) if arch else import_tensorrt("calib build")
     build = plan_build(release_of(trt), model, table, output, settings)
     check_writable(output, report, inputs=build.sources)
+    check_output(output, table)
+    check_output(report, table)
     engine, explanation = run_build(trt, build)
     for message in engine.warnings[:_MOST_WARNINGS]:
         warn(f"TensorRT: {' '.join(message.split())}")

@@ -10,6 +10,7 @@ from typer import Argument, Context, Option
 from calib._util.files import check_writable
 from calib._util.lazy_sympy import import_onnx_ir
 from calib._util.usercode import files_behind
+from calib.cli.guard import check_output
 from calib.cli.invocation import Invocation
 from calib.cli.next_steps import NextSteps, verdict_json
 from calib.cli.options.data import DataArgument, StreamOptions
@@ -79,8 +80,8 @@ def command(
     if report:
         weights = *loaded.weight_files, *(base.weight_files if base else ())
         code = files_behind(float_model, source.preprocess, *(where.plugin or ()))
-        read = chain((model, quantized), others, weights, code, scoring.files, stream.source.files)
-        check_writable(report, inputs=read)
+        check_writable(report, inputs=chain([model], weights, code, scoring.files, stream.source.files))
+        check_output(report, quantized, *others)
     options = choices | where.arguments()
     result = evaluate(
         loaded, [quantized, *others], stream, simulate=simulate.value, float_model=base, p=p, **options

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from calib._util.files import check_writable
 from calib._util.lazy_sympy import import_onnx_ir
 from calib._util.text import counted
+from calib.cli.guard import check_output
 from calib.cli.options.qdq import ExcludeLayers, FloatModel, Fp16, Precision
 from calib.cli.output import Format, FormatOption, show_result
 
@@ -27,7 +28,8 @@ def command(
     import_onnx_ir()
     from calib.workflows.export import export
 
-    check_writable(output, inputs=(model, table))
+    check_writable(output, inputs=(model,))
+    check_output(output, table)
     result = export(model, table, output, exclude=exclude or (), fp16=fp16, precision=precision)
     floats = [{"layer": name, "reason": reason} for name, reason in result.float_layers.items()]
     quantized = counted(len(result.int8_layers + result.fp8_layers), "layer")

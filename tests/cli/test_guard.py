@@ -1,7 +1,9 @@
+import numpy as np
 import onnx
 import pytest
 
 import calib
+from tests.trt.rtx import require_rtx
 
 
 @pytest.mark.parametrize(
@@ -12,11 +14,19 @@ import calib
         "plot t --model m.onnx -o m.png",
         "plot q.onnx -o q.png",
         "convert q.onnx -o q.png",
+        "export m.onnx q.onnx -o q.png",
+        "eval m.onnx q.onnx x.npy --report q.png",
+        "eval m.onnx t x.npy --compare q.onnx --report q.png",
+        "build m.onnx q.onnx --arch sm_89 -o q.png",
+        "build m.onnx q.onnx --arch sm_89 -o m.engine --report q.png",
     ],
 )
-def test_external_weights_are_never_replaced(cli, net, table, tmp_path, monkeypatch, command):
+def test_external_weights_are_never_replaced(cli, net, images, table, tmp_path, monkeypatch, command):
+    if command.startswith("build"):
+        require_rtx()
     monkeypatch.chdir(tmp_path)
     table.write("t")
+    np.save("x.npy", images)
     calib.export(net, table, "whole.onnx")
     for name, source in (("m", net), ("q", "whole.onnx")):
         onnx.save(
