@@ -35,6 +35,8 @@ def fit_layers(candidate: Candidate, context: Context, rounding: Rounding) -> Ca
     )
     walk = Walk(exact, rounded, context)
     layers = [layer for layer in _layers_to_fit(plan) if walk.can_fit(layer)]
+    if not layers:
+        return candidate
     starts = [exact.liveness.made_at(layer.output) for layer in layers]
     # Fitted weights are on their grid already, so the walk need not round them again.
     walking = plan.only(plan.specs.keys() - {layer.weights for layer in layers})

@@ -81,6 +81,12 @@ def test_steps_that_do_not_help_are_dropped(tmp_path):
     assert result.model.to_proto() == calib.export(path, calib.Table({"x": 1})).to_proto()
 
 
+def test_no_fit_is_reported_where_no_layer_can_be_fitted(tmp_path):
+    text = "m (float[N,4,6,6] x) => (y) { y = ConvTranspose <group = 2> (x, w) }"
+    path = save_model(tmp_path / "m.onnx", text, w=gaussian(4, 2, 3, 3))
+    assert "weights" not in calib.tune(path, gaussian(100, 4, 6, 6)).to_frame().index
+
+
 def test_a_range_follows_the_outputs_not_the_values(tmp_path):
     """One feature has huge values that nothing depends on. No plain method can know that."""
     w = weights(8, 8)
