@@ -13,10 +13,6 @@ class Source(ABC):
     """`skipped` holds an error message for each sample that could not be listed."""
 
     has_images = False
-    # None for a pipe or an iterable.
-    count: int | None = None
-    # How many files of each suffix were skipped in the data's folders.
-    passed_over: Mapping[str, int] = {}
     # How the source itself turns data into inputs, in words.
     preprocessing: str | None = None
     # Raised only if labels are needed: the message for a table whose label column is ambiguous.
@@ -27,6 +23,11 @@ class Source(ABC):
         self.skipped: list[str] = []
 
     @property
+    def count(self) -> int | None:
+        """None for a pipe or an iterable."""
+        return None
+
+    @property
     def possible_counts(self) -> tuple[int | None, ...]:
         """Before the model is known, an array may be either a stack of samples or a single one."""
         return (self.count,)
@@ -35,6 +36,11 @@ class Source(ABC):
     def files(self) -> Iterator[PathLike]:
         """Every file that is read, including list files."""
         return iter(())
+
+    @property
+    def passed_over(self) -> Mapping[str, int]:
+        """How many files of each suffix were skipped in the data's folders."""
+        return {}
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "Source":
         """The same data, split into the samples that these inputs take."""

@@ -25,7 +25,7 @@ class InMemoryArrays(Source):
         super().__init__("arrays")
         self._items, self._inputs = items, inputs
 
-    @cached_property
+    @property
     def count(self) -> int:
         return sum(item.reading.count for item in self._read)
 

@@ -6,7 +6,7 @@ import os
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from io import BufferedReader
 from itertools import accumulate, chain
@@ -59,17 +59,24 @@ class Files(Source):
                     self._add(file, label)
                 except CalibError as error:
                     self._reject(error)
-        self.passed_over = dict(self._passed_over.most_common())
         self._report_gaps()
         self._split(())
 
     @property
+    def count(self) -> int:
+        return self._count
+
+    @property
     def possible_counts(self) -> tuple[int, ...]:
-        return self.count, len(self._contents) if self._first_with else self.count
+        return self._count, len(self._contents) if self._first_with else self._count
 
     @property
     def files(self) -> Iterator[PathLike]:
         return chain(self._named, (self._path(self._name(number)) for number in range(len(self._sizes))))
+
+    @property
+    def passed_over(self) -> Mapping[str, int]:
+        return dict(self._passed_over.most_common())
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "Files":
         files = copy.copy(self)
@@ -107,7 +114,7 @@ class Files(Source):
         self._readings: dict[_Shapes, Reading] = {
             shapes: splitter.reading(dict(shapes), name) for shapes, name in self._first_with.values()
         }
-        self.count: int = sum(map(self._count_in, self._contents))
+        self._count = sum(map(self._count_in, self._contents))
 
     def _count_in(self, content: _Frames | _Shapes | None) -> int:
         if isinstance(content, tuple):

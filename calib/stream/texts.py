@@ -33,7 +33,10 @@ class Texts(Source):
             self.label_error = self.label_error or error
         if not self._lines:
             raise CalibError(f"{self.name} holds no text. Give one sentence per line.")
-        self.count = len(self._lines)
+
+    @property
+    def count(self) -> int:
+        return len(self._lines)
 
     @property
     def files(self) -> Iterator[PathLike]:

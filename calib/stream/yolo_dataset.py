@@ -90,7 +90,7 @@ class Split(Source):
         super().__init__(f"{dataset.path} ({split})", skip_bad)
         self.dataset, self._split = dataset, split
 
-    @cached_property
+    @property
     def count(self) -> int:
         return self._listing.count
 
@@ -98,7 +98,7 @@ class Split(Source):
     def files(self) -> Iterator[PathLike]:
         return chain([self.dataset.path], self._listing.files)
 
-    @cached_property
+    @property
     def passed_over(self) -> Mapping[str, int]:
         return self._listing.passed_over
 
