@@ -110,11 +110,6 @@ class BatchStream:
         return self._batch_labels
 
     @property
-    def skipped(self) -> list[str]:
-        """The error message of each sample that was skipped so far."""
-        return self.source.skipped + self._skipped
-
-    @property
     def dims(self) -> tuple[int, ...]:
         """The shape of a full batch, for the first input."""
         feeds = self._batch
@@ -129,7 +124,8 @@ class BatchStream:
         _check_counts(0, first_batch=first_batch)
         self.first_batch, self.batches_read = first_batch, 0
         self._batch_labels: list[Label] = []
-        self._skipped: list[str] = []
+        self.skipped = list(self.source.skipped)
+        self._source_skips = len(self.skipped)
         self._batch: Feeds | None = None
         self._held = None
         self._cursor: Iterator[Sample] | None = None
@@ -138,7 +134,11 @@ class BatchStream:
         """Read the next batch into `batch`; the last may be short. Returns False at the end."""
         if self.max_batches is not None and self.batches_read >= self.max_batches:
             return False
-        if not (rows := list(islice(self._decoded(), self.batch_size))):
+        rows = list(islice(self._decoded(), self.batch_size))
+        # A pipe or a dataset's split finds its bad samples only once it is read.
+        self.skipped += self.source.skipped[self._source_skips :]
+        self._source_skips = len(self.source.skipped)
+        if not rows:
             return False
         self._batch = stacked(rows).feeds
         self._batch_labels = [row.sample.label for row in rows]
@@ -251,7 +251,7 @@ class BatchStream:
         yield from decoded(self._cursor, self.feeder, self.on_bad_sample)
 
     def _skip(self, error: CalibError) -> None:
-        self._skipped.append(str(error))
+        self.skipped.append(str(error))
         warn(f"Skipped a sample: {error}")
 
 

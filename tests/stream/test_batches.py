@@ -155,6 +155,19 @@ def test_an_image_that_is_cut_off_in_a_pipe_is_listed_as_skipped(monkeypatch):
     assert cause.startswith("standard input is cut off")
 
 
+def test_the_skipped_list_can_be_emptied_between_batches(tmp_path):
+    for name, content in zip("abcd", (b"", pgm(1), pgm(2)[:-1], pgm(3)), strict=True):
+        (tmp_path / f"{name}.pgm").write_bytes(content)
+    stream = raw(tmp_path, 1, skip_bad=True)
+    assert stream.next()
+    stream.skipped = []
+    assert stream.next()
+    assert not any("a.pgm" in cause for cause in stream.skipped)
+    stream.skipped.clear()
+    assert not stream.next()
+    assert stream.skipped == []
+
+
 def test_images_without_preprocessing_are_refused_with_the_presets(folder):
     with pytest.raises(CalibError, match=r"ssd.*imagenet.*yolo.*unit.*raw"):
         BatchStream(folder)
