@@ -67,10 +67,12 @@ def _layer_rows(layers: Sequence[Figures]) -> Iterator[list[str]]:
         yield [weights, f"{each['activations_sqnr_db']:.1f}", f"{each['macs'] / total:.1%}", each["layer"]]
 
 
-def tune_summary(figures: Figures, has_table: bool) -> Iterator[str]:
+def tune_summary(figures: Figures, has_table: bool, fp16: bool) -> Iterator[str]:
     fitted, held_out = counted(figures["samples_fitted"], "sample"), figures["samples_held_out"]
     yield from (f"Tuned on {fitted} and evaluated on {held_out:,} others, in simulation.", "")
     yield from (*columns(step_table(figures["steps"], has_table=has_table), right=(1, 2)), "")
+    if fp16:
+        yield "The steps are measured before --fp16, and the Q/DQ model below is measured after it."
     if added := figures["multiplications_added"]:
         yield f"Smoothing added {counted(added, 'Mul node')}, where its factors could not be folded into a layer."
     floats = figures["float_layers"]

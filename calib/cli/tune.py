@@ -106,7 +106,7 @@ def command(
         write_evaluation_report(report, outcomes, model.name, again, figures, layers, tuning)
         notify(f"Wrote the report {report}.", expected=True)
     has_table = output is not None or (figures["precision"] == "int8" and suits_a_table(loaded))
-    finish(figures, tune_summary(figures, has_table), format)
+    finish(figures, tune_summary(figures, has_table, fp16), format)
 
 
 def _evaluate(

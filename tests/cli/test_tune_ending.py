@@ -48,6 +48,12 @@ def test_a_good_model_leads_to_eval_and_a_useless_table_draws_a_warning(cli, lop
     assert "loses too much" not in cli("tune", lopsided, "x.npy", "--export", "q.onnx").err
 
 
+def test_the_steps_are_said_to_precede_float16(cli, lopsided):
+    command, remark = ("tune", lopsided, "x.npy", "--export", "q.onnx"), "steps are measured before --fp16"
+    assert remark in cli(*command, "--fp16").out
+    assert remark not in cli(*command).out
+
+
 def test_a_poor_table_leads_to_a_qdq_model(cli, lopsided):
     assert grades(followed(cli, "tune", lopsided, "x.npy", "-o", "t", "--task", "none")) == ["poor", "good"]
 
