@@ -15,7 +15,7 @@ from calib.audit.rules.scales import check_repeats, check_scales
 from calib.audit.rules.target import check_dla_release, check_target
 from calib.errors import CalibError
 from calib.table.header import dotted, parse_version
-from calib.table.table import Table, as_table, first_bytes
+from calib.table.table import Table, as_table, is_onnx_file
 from calib.table.targets import Release
 
 if TYPE_CHECKING:
@@ -140,9 +140,8 @@ def _with_command(finding: Finding, command: str | None) -> Finding:
 
 
 def _is_model(given: Any) -> bool:
-    """An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
     if isinstance(given, str | os.PathLike):
-        return first_bytes(given, 1) == b"\x08"
+        return is_onnx_file(given)
     return hasattr(given, "ir_version")
 
 

@@ -56,7 +56,7 @@ def command(
     table = Table.read(source)
     origin = origin_of(table).format
     # A table may be edited in place, but a model must not be replaced by its scales.
-    check_output(output, model=source if origin == "qdq" else None)
+    check_output(output, source if origin == "qdq" else None)
     target = to.value if to else _default_target(source, origin, output)
     if (trt_version or algorithm) and target not in ("tensorrt", "json"):
         raise CalibError(f"The {target} format has no header. Leave out --trt-version and --algorithm.")

@@ -41,7 +41,7 @@ def command(
     format: Annotated[Format, Option(help="The format in which to print the result.")] = Format.text,
 ) -> None:
     """Compare two tables, and say what the difference means. Exits with 1 if they differ."""
-    check_output(html, a, b, stats, model=model)
+    check_output(html, a, b, stats, model)
     old, new = _read(a), _read(b)
     context = Context.of(model, stats)
     difference = in_order(compare(old, new, context, tolerance, ignore_header), sort, context)

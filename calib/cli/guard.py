@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from calib._util.files import check_writable
+from calib.table.table import is_onnx_file
 
 
-def check_output(output: Path | None, *inputs: Path | None, model: Path | None = None) -> None:
-    """Also protects the external weights of `model`, and of a Q/DQ model that is given as a table."""
-    paths = [path for path in (*inputs, model) if path]
+def check_output(output: Path | None, *inputs: Path | None) -> None:
+    """Also protects the external weights of each input that is a model, as a table may be."""
+    paths = [path for path in inputs if path]
     check_writable(output, inputs=paths)
-    models = [path for path in paths if (path is model or path.suffix.lower() == ".onnx") and path.is_file()]
-    if models and output and output.is_file():
-        from calib.model.onnx_file import read_onnx
+    if output and output.is_file() and (models := list(filter(is_onnx_file, paths))):
+        from calib.model.onnx_file import existing_weight_files
 
-        check_writable(output, inputs=[file for path in models for file in read_onnx(path)[2]])
+        check_writable(output, inputs=[file for path in models for file in existing_weight_files(path)])

@@ -30,6 +30,6 @@ def command(
     """Plot the ranges in tables, or the activation histograms in statistics."""
     from calib.plot.from_files import write_plot
 
-    check_output(output, *paths, model=model)
+    check_output(output, *paths, model)
     drawn = write_plot(output, paths, kind.value if kind else None, tensor, model)
     show_result(format, {"output": str(output), "kind": drawn}, f"Wrote {output}.")

@@ -23,13 +23,17 @@ def follow_cache_links(proto: onnx.ModelProto, folder: Path) -> tuple[Path, set[
     repository = next((each.parent for each in snapshots if _REPOSITORY.fullmatch(each.parent.name)), None)
     if repository is None:
         return None
-    entries = [each for tensor in _tensors(proto) for each in tensor.external_data if each.key == "location"]
+    entries = weight_locations(proto)
     stored = {name: _stored_at(name, real, repository) for name in {each.value for each in entries}}
     if not all(stored.values()):
         return None
     for entry in entries:
-        entry.value = stored[entry.value]
+        entry.value = str(stored[entry.value])
     return repository.parent, {folder / name for name in stored}
+
+
+def weight_locations(proto: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
+    return [each for tensor in _tensors(proto) for each in tensor.external_data if each.key == "location"]
 
 
 def _stored_at(location: str, folder: Path, repository: Path) -> str | None:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from calib._util.files import PathLike, read_bytes, reading
 from calib.errors import CalibError
-from calib.model.hub_cache import follow_cache_links
+from calib.model.hub_cache import follow_cache_links, weight_locations
 
 _PROTOBUF_LIMIT = 2**31
 _LOOKALIKES = {
@@ -29,10 +29,7 @@ def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
     """The model, the SHA-256 of its file followed by its weight files, and those weight files."""
     _refuse_unexported(Path(path))
     data = read_bytes(path, _PROTOBUF_LIMIT)
-    try:
-        proto = onnx.ModelProto.FromString(data)
-    except DecodeError:
-        proto = onnx.ModelProto()
+    proto = _parsed(data)
     if not proto.graph.output:
         hints = (hint for start, hint in _LOOKALIKES.items() if data.startswith(start))
         cause = next(hints, "it is damaged, cut off or of another kind. Export or download it again.")
@@ -48,6 +45,20 @@ def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
             while block := file.read(2**22):
                 digest.update(block)
     return model, digest.hexdigest(), weight_files
+
+
+def existing_weight_files(path: Path) -> set[Path]:
+    """Does not check the model, since one that is read as a table can do without its weights."""
+    locations = weight_locations(_parsed(read_bytes(path, _PROTOBUF_LIMIT)))
+    return set(filter(os.path.isfile, {path.parent / os.fsdecode(each.value) for each in locations}))
+
+
+def _parsed(data: bytes) -> onnx.ModelProto:
+    """An empty model if `data` is none."""
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        return onnx.ModelProto()
 
 
 def _refuse_unexported(path: Path) -> None:

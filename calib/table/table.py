@@ -168,6 +168,11 @@ def origin_of(table: Table) -> Origin:
     return table._origin
 
 
+def is_onnx_file(path: PathLike) -> bool:
+    """An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
+    return first_bytes(path, 1) == b"\x08"
+
+
 def first_bytes(path: PathLike, count: int) -> bytes:
     """A file's first bytes. A pipe can be read only once, so it has none."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where a folder is unreadable)

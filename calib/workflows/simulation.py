@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from calib._util.files import PathLike, reading
+from calib._util.files import PathLike
 from calib.audit.rules.head import check_head
 from calib.errors import CalibError, warn
 from calib.graph.patterns.layers import find_layers
@@ -18,7 +17,7 @@ from calib.plan.cache import place_as_cache
 from calib.plan.placement import place
 from calib.plan.read_qdq import precisions, read_qdq
 from calib.plan.write_qdq import simulated
-from calib.table.table import Table, as_table
+from calib.table.table import Table, as_table, is_onnx_file
 from calib.workflows.prepare import prepare, require_fit
 from calib.workflows.qdq_model import QdqModel, runnable
 from calib.workflows.reference import Reference
@@ -61,11 +60,7 @@ def simulation(model: Model, given: Quantized, mode: str, name: str) -> Simulati
 
 
 def _is_onnx(path: PathLike) -> bool:
-    """A model begins with its IR version, which is field 1; no table does. Pipes are left for the table reader."""
-    if not Path(path).is_file():
-        return str(path).endswith(".onnx")
-    with reading(path) as file:
-        return str(path).endswith(".onnx") or file.read(1) == b"\x08"
+    return str(path).endswith(".onnx") or is_onnx_file(path)
 
 
 def _check_same_model(model: Model, other: Model, name: str) -> None:
