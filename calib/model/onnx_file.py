@@ -11,11 +11,11 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from calib._util import limits
 from calib._util.files import PathLike, read_bytes, reading
 from calib.errors import CalibError
 from calib.model.hub_cache import follow_cache_links, weight_locations
 
-_PROTOBUF_LIMIT = 2**31
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer. Run: git lfs pull",
     b"PK\x03\x04": "it is a zip archive, as PyTorch checkpoints are. Export it with torch.onnx.export.",
@@ -28,7 +28,7 @@ _LOOKALIKES = {
 def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
     """The model, the SHA-256 of its file followed by its weight files, and those weight files."""
     _refuse_unexported(Path(path))
-    data = read_bytes(path, _PROTOBUF_LIMIT)
+    data = read_bytes(path, limits.PROTOBUF_BYTES)
     proto = _parsed(data)
     if not proto.graph.output:
         hints = (hint for start, hint in _LOOKALIKES.items() if data.startswith(start))
@@ -49,7 +49,7 @@ def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
 
 def existing_weight_files(path: Path) -> set[Path]:
     """Does not check the model, since one that is read as a table can do without its weights."""
-    locations = weight_locations(_parsed(read_bytes(path, _PROTOBUF_LIMIT)))
+    locations = weight_locations(_parsed(read_bytes(path, limits.PROTOBUF_BYTES)))
     return set(filter(os.path.isfile, {path.parent / os.fsdecode(each.value) for each in locations}))
 
 
