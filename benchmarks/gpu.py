@@ -18,16 +18,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 import calib
-from calib.counting.counter import counter_on
-from calib.counting.derivation import derivations_for
-from calib.counting.job import Job
-from calib.model.load import load_model
-from calib.model.model import Model
+from calib.graph.load import load_model
+from calib.graph.model import Model
 from calib.runtime.choice import choose_device
 from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.opening import open_context
 from calib.runtime.cuda.program import Observed, Program
+from calib.stats.counting.counter import counter_on
+from calib.stats.counting.derivation import derivations_for
+from calib.stats.counting.job import Job
 
 BATCH = 64
 FILES, FEW, MANY = 1024, 2 * BATCH, 30 * 1024

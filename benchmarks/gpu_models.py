@@ -18,8 +18,8 @@ from harness import MODELS, machine, print_table
 from torch import Tensor
 
 import calib
-from calib.model.load import load_model
-from calib.model.model import Model
+from calib.graph.load import load_model
+from calib.graph.model import Model
 from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.opening import open_context
 from calib.runtime.cuda.program import Program

@@ -23,7 +23,7 @@ import sst2
 from harness import CALIB, MODELS, PEERS_SCRIPT, Cost, machine, measure, print_table
 
 import calib
-from calib.model.load import load_model
+from calib.graph.load import load_model
 
 CLASSIFIERS = ("resnet18", "resnet50", "efficientnet_lite0")
 PEERS = {

@@ -24,7 +24,7 @@ from harness import MODELS, WORK, print_table
 import calib
 from calib.audit.advice import advise
 from calib.audit.commands import Commands
-from calib.methods.method import METHODS
+from calib.stats.methods.method import METHODS
 
 ONE_THREAD: dict[str, Any] = {"device": "cpu", "threads": 1}
 # A table is bad if it loses more points than this, or is more dB behind the best method.

@@ -24,9 +24,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import calib
-from calib.model.load import load_model
-from calib.model.saving import save
-from calib.workflows.simulation import simulation
+from calib.graph.load import load_model
+from calib.graph.saving import save
+from calib.quantize.simulation import simulation
 
 YOLOX = ["--preset", "yolo", "--divide", "1", "--bgr", "--resize", "letterbox-corner"]
 DETECTORS = {

@@ -10,22 +10,22 @@ if TYPE_CHECKING:
     from calib.audit.diff import diff
     from calib.audit.lint import lint
     from calib.bundled import demo
-    from calib.counting.collect import collect
+    from calib.data.batch_stream import BatchStream
+    from calib.data.model_and_data import to_onnx
+    from calib.data.preprocess import Preprocess
     from calib.errors import CalibError, CalibWarning
-    from calib.model.plugins import plugin
+    from calib.graph.plugins import plugin
+    from calib.quantize.calibrator import Int8EntropyCalibrator
+    from calib.quantize.evaluate import evaluate
+    from calib.quantize.export import export
+    from calib.quantize.sensitivity import sensitivity
+    from calib.quantize.tune import tune
+    from calib.stats.counting.collect import collect
     from calib.stats.merge import merge
     from calib.stats.statistics import Statistics
-    from calib.stream.batch_stream import BatchStream
-    from calib.stream.model_and_data import to_onnx
-    from calib.stream.preprocess import Preprocess
     from calib.table.table import Table
-    from calib.trt.calibrator import Int8EntropyCalibrator
     from calib.trt.creators import plugin_creator
     from calib.trt.fields import plugin_fields
-    from calib.workflows.evaluate import evaluate
-    from calib.workflows.export import export
-    from calib.workflows.sensitivity import sensitivity
-    from calib.workflows.tune import tune
 
 __all__ = [
     "BatchStream",
@@ -53,26 +53,26 @@ __all__ = [
 
 # Names are imported on first use, so that reading a table never waits for NumPy or ONNX Runtime.
 _HOMES = {
-    "BatchStream": "stream.batch_stream",
+    "BatchStream": "data.batch_stream",
     "CalibError": "errors",
     "CalibWarning": "errors",
-    "Int8EntropyCalibrator": "trt.calibrator",
-    "Preprocess": "stream.preprocess",
+    "Int8EntropyCalibrator": "quantize.calibrator",
+    "Preprocess": "data.preprocess",
     "Statistics": "stats.statistics",
     "Table": "table.table",
-    "collect": "counting.collect",
+    "collect": "stats.counting.collect",
     "demo": "bundled",
     "diff": "audit.diff",
-    "evaluate": "workflows.evaluate",
-    "export": "workflows.export",
+    "evaluate": "quantize.evaluate",
+    "export": "quantize.export",
     "lint": "audit.lint",
     "merge": "stats.merge",
-    "plugin": "model.plugins",
+    "plugin": "graph.plugins",
     "plugin_creator": "trt.creators",
     "plugin_fields": "trt.fields",
-    "sensitivity": "workflows.sensitivity",
-    "to_onnx": "stream.model_and_data",
-    "tune": "workflows.tune",
+    "sensitivity": "quantize.sensitivity",
+    "to_onnx": "data.model_and_data",
+    "tune": "quantize.tune",
 }
 
 

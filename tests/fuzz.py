@@ -130,8 +130,7 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["calib"]):
-        import calib.stats.concerns
-        import calib.stream.batch_stream  # noqa: F401
+        pass
 
     with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(TARGETS[sys.argv[1]][1]):

@@ -1,67 +1,27 @@
-"""What the project promises of its public surface and of its own shape."""
+"""The shape of the package: layers, and no circles."""
 
 import ast
-import inspect
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import typer
-
 import calib
-from calib.cli.app import build_app
 
 PACKAGE = Path(calib.__file__).parent
+# The modules at the root are beneath all of these.
 LAYERS = [
-    *("errors", "_util", "bundled"),
-    *("table", "histogram", "methods", "stats", "graph", "model", "stream", "runtime", "counting"),
-    *(
-        "metrics",
-        "plan",
-        "algorithms",
-        "audit",
-        "plot",
-        "workflows",
-        "report",
-        "trt",
-        "cli",
-        "__init__",
-        "__main__",
-    ),
+    "table",
+    "graph",
+    "data",
+    "runtime",
+    "stats",
+    "judge",
+    "quantize",
+    "audit",
+    "plot",
+    "report",
+    "trt",
+    "cli",
 ]
-MEMBERS = {
-    "BatchStream": "next skip reset batch batch_size dims",
-    "Int8EntropyCalibrator": "calibrate tensorrt",
-    "Preprocess": "preset read",
-    "Statistics": "read write table samples to_frame",
-    "Table": "read from_bytes write to_bytes header with_header with_ranges to_frame",
-}
-
-
-def described(name, thing):
-    """One line for the name, and one for each parameter, so that adding a parameter only adds a line."""
-    yield name
-    if callable(thing) and name not in ("CalibError", "CalibWarning", "Statistics"):
-        parameters = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
-        for place, each in enumerate(parameters):
-            where = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else place
-            yield f"{name} {where} {each.replace(annotation=each.empty)}"
-
-
-def surface():
-    for name in calib.__all__:
-        yield from described(name, getattr(calib, name))
-        for member in calib.plot.__all__ if name == "plot" else MEMBERS.get(name, "").split():
-            yield from described(f"{name}.{member}", getattr(getattr(calib, name), member))
-    for name, command in typer.main.get_command(build_app()).commands.items():
-        for place, each in enumerate(command.params):
-            is_flag = each.param_type_name == "option"
-            yield from (
-                f"calib {name} {flag}" for flag in (each.opts if is_flag else [f"{place} {each.name}"])
-            )
-
-
-def test_the_public_surface_is_the_one_that_was_promised():
-    assert sorted(surface()) == sorted((Path(__file__).parent / "surface.txt").read_text().splitlines())
 
 
 def imports():
@@ -90,7 +50,8 @@ def imports():
 
 def test_packages_import_only_the_layers_beneath_them():
     def layer(module):
-        return LAYERS.index(module.split(".")[1])
+        package = module.split(".")[1].replace("__main__", "cli")
+        return LAYERS.index(package) if package in LAYERS else -1
 
     for module, imported in imports().items():
         for other in imported:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from calib._util.text import counted, some
 from calib.audit.commands import MOST_NAMES, Commands, Remedy, ending_in, repeated
 from calib.audit.formatting import decibels, decimal, percent
 from calib.audit.range_effects import (
@@ -20,12 +19,13 @@ from calib.audit.range_effects import (
     outlier_tensors,
     range_effects,
 )
-from calib.metrics.gates import Figures
-from calib.metrics.verdict import POOR, RUINED, first_impression
+from calib.judge.gates import Figures
+from calib.judge.verdict import POOR, RUINED, first_impression
 from calib.stats.concerns import Concern, concerns, is_transformer
 from calib.stats.head import find_head
 from calib.stats.statistics import Statistics
 from calib.table.table import Table
+from calib.text import counted, some
 
 # "risky" means that the harm may be anything from slight to total, and only a measurement can tell.
 Grade = Literal["severe", "risky", "moderate", "note"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.histogram import Floats, Histogram
+from calib.stats.histogram import Floats, Histogram
 
 # Past this ratio of the peak to the bulk, a linear axis would squeeze the bulk into its first bins.
 _LONG_TAIL = 40

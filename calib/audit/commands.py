@@ -39,7 +39,7 @@ class Inputs:
     @classmethod
     def recorded_in(cls, provenance: "Provenance") -> "Inputs | None":
         """None unless the files still exist, and were preprocessed by a preset or not at all."""
-        from calib.stream.preprocess import PRESETS, Preprocess
+        from calib.data.preprocess import PRESETS, Preprocess
 
         flags = {str(Preprocess.preset(name)): ["--preset", name] for name in PRESETS}
         # Text needs a tokenizer, which is not recorded.

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Container, Sequence
 
-from calib._util.text import counted
 from calib.audit.changes import Change
+from calib.text import counted
 
 # A smaller gain is a tie, both for one tensor and for the whole table.
 _TIE_DB = 0.2

@@ -12,8 +12,8 @@ from calib.table.table import Table, origin_of
 if TYPE_CHECKING:
     import onnx
 
-    from calib._util.files import PathLike
-    from calib.model.model import Model
+    from calib.files import PathLike
+    from calib.graph.model import Model
     from calib.stats.statistics import Statistics
 
 ModelLike: TypeAlias = "PathLike | onnx.ModelProto | Model"
@@ -40,7 +40,7 @@ class Context:
             order = [tensor.name for tensor in statistics.tensors]
             inputs = {tensor.name for tensor in statistics.tensors if tensor.op == "Input"}
         if model is not None:
-            from calib.model.load import load_model
+            from calib.graph.load import load_model
 
             loaded = load_model(model)
             order, inputs = list(loaded.values), {spec.name for spec in loaded.inputs}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from calib._util.text import counted, some
 from calib.errors import CalibError
 from calib.table.header import parse_header
 from calib.table.scale import to_hex
 from calib.table.table import Table, origin_of
+from calib.text import counted, some
 
 
 def converted(original: Table, edited: Table, format: str) -> tuple[bytes, list[str]]:

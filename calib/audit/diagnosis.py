@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from calib._util.text import counted
 from calib.audit.changes import Change, distance, in_words, is_255, is_within
 from calib.audit.formatting import decimal, factor, percent
 from calib.audit.names import is_builder_made, looks_like_input
@@ -12,6 +11,7 @@ from calib.audit.renames import Rename, renamed_names
 from calib.audit.summary import defect
 from calib.table.scale import LEVELS, range_of
 from calib.table.table import Table
+from calib.text import counted
 
 # Calibrating on other hardware changes scales by less than this.
 SLIGHT = 0.01

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from calib._util.files import PathLike
-from calib._util.text import notebook_html, printable
 from calib.audit.changes import Change, distance, is_within
 from calib.audit.comparison import gain_db
 from calib.audit.context import Context, ModelLike, StatisticsLike
@@ -13,8 +11,10 @@ from calib.audit.diagnosis import Facts
 from calib.audit.renames import Rename, guess_renames
 from calib.audit.verdict import Verdict, verdict_on
 from calib.errors import CalibError
+from calib.files import PathLike
 from calib.table.scale import range_of
 from calib.table.table import Table, as_table, origin_of
+from calib.text import notebook_html, printable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from calib._util.files import PathLike
-from calib._util.wildcards import matching
 from calib.audit.commands import Commands, ending_in
 from calib.audit.context import Context, ModelLike, StatisticsLike
-from calib.audit.findings import Finding, Findings, Severity
 from calib.audit.rules.scales import check_repeats, check_scales
 from calib.audit.rules.target import check_dla_release, check_target
 from calib.errors import CalibError
+from calib.files import PathLike
+from calib.findings import Finding, Findings, Severity
 from calib.table.header import dotted, parse_version
 from calib.table.table import Table, as_table, is_onnx_file
 from calib.table.targets import Release
+from calib.wildcards import matching
 
 if TYPE_CHECKING:
-    from calib.model.model import Model
+    from calib.graph.model import Model
 
 
 def lint(
@@ -52,7 +52,7 @@ def lint(
     findings = list(check_dla_release(release) if dla else ())
     source: Any = table.to_proto() if hasattr(table, "to_proto") else table
     if _is_model(source):
-        from calib.model.load import load_model
+        from calib.graph.load import load_model
 
         given = load_model(source)
         context = Context.of(given if model is None else model, stats)
@@ -111,7 +111,7 @@ def _check_model(model: "Model", release: Release | None, dla: bool, commands: C
     from calib.audit.rules.dla import check_dla
     from calib.audit.rules.speed import check_speed
     from calib.audit.rules.support import check_quantizers, check_release, is_quantized, refuse_private_qdq
-    from calib.plan.read_qdq import read_qdq
+    from calib.quantize.plan.read_qdq import read_qdq
 
     refuse_private_qdq(model, "`calib build` accepts it, and reports each layer's precision.")
     if not (dla or is_quantized(model)):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.histogram import INT8_MAX, Histogram
-from calib.methods.method import Method
+from calib.stats.histogram import INT8_MAX, Histogram
+from calib.stats.methods.method import Method
 from calib.stats.statistics import Statistics
 from calib.table.scale import is_usable, range_of
 from calib.table.table import Table

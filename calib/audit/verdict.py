@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from calib._util.text import counted, some
 from calib.audit.changes import Change, broken_value, distance, is_255
 from calib.audit.commands import Commands, Remedy, command, ending_in, file_of, new_file
 from calib.audit.comparison import comparison, gain_db
@@ -19,6 +18,7 @@ from calib.audit.diagnosis import (
 from calib.audit.formatting import decimal
 from calib.audit.renames import renamed_names
 from calib.table.scale import is_usable, range_of
+from calib.text import counted, some
 
 # The largest share of an input's values that calibration clips as outliers.
 _OUTLIERS = 0.05

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from calib._util.files import check_writable
-from calib._util.text import counted
 from calib.cli.engine_summary import present
 from calib.cli.guard import check_output
 from calib.cli.output import Format, FormatOption, ReportOption, show_result
 from calib.errors import CalibError, warn
+from calib.files import check_writable
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.log import TENSORRT_LOG
 from calib.table.header import DEFAULT_VERSION, dotted, parse_version
 from calib.table.targets import Release
+from calib.text import counted
 from calib.trt.builder import Settings
 from calib.trt.gpus import parse_arch
 from calib.trt.kernels import UNKNOWN, read_kernels
@@ -132,7 +132,7 @@ def _explain_file(
     report: Path | None,
     format: Format,
 ) -> None:
-    from calib.model.load import load_model
+    from calib.graph.load import load_model
     from calib.trt.explain import explain, explain_alone
 
     loaded = None if model is None else load_model(model)

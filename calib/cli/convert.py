@@ -6,14 +6,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib._util.files import write_bytes
-from calib._util.text import counted
-from calib._util.wildcards import matching
 from calib.audit.conversion import converted
 from calib.cli.guard import check_output
 from calib.cli.output import Format, FormatOption, complain, say, say_json
 from calib.errors import CalibError, did_you_mean
+from calib.files import write_bytes
 from calib.table.table import Table, origin_of
+from calib.text import counted
+from calib.wildcards import matching
 
 EXAMPLE = "calib convert calibration.json -o model.cache --to tensorrt --trt-version 8.6.1"
 

@@ -6,10 +6,10 @@ from typing import Any
 from calib.audit.commands import command
 from calib.bundled import demo
 from calib.cli.output import columns, say
+from calib.data.batch_stream import BatchStream
+from calib.quantize.evaluate import evaluate
 from calib.stats.statistics import Statistics
-from calib.stream.batch_stream import BatchStream
 from calib.table.table import Table
-from calib.workflows.evaluate import evaluate
 
 
 def show_what_entropy_loses(

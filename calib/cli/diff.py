@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from calib._util.text import counted
 from calib.audit.context import Context
 from calib.audit.diff import Diff, compare
 from calib.audit.summary import header_or_none
@@ -17,6 +16,7 @@ from calib.report.diff_data import diff_csv, diff_json
 from calib.report.diff_layout import Order, in_order, sections
 from calib.report.diff_markdown import diff_markdown
 from calib.table.table import Table, origin_of
+from calib.text import counted
 
 EXAMPLE = "calib diff old.cache new.cache --tolerance 0.01 --html diff.html"
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib._util.text import counted
 from calib.audit.formatting import percent
 from calib.audit.names import shortened
 from calib.cli.output import Format, columns, show_result
+from calib.text import counted
 from calib.trt.kernels import by_precision, in_words
 
 if TYPE_CHECKING:

@@ -7,9 +7,6 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from calib._util.files import check_writable
-from calib._util.lazy_sympy import import_onnx_ir
-from calib._util.usercode import files_behind
 from calib.cli.guard import check_output
 from calib.cli.invocation import Invocation
 from calib.cli.next_steps import NextSteps, verdict_json
@@ -21,8 +18,10 @@ from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import Format, FormatOption, ReportOption
 from calib.cli.score_summary import eval_summary, finish
 from calib.errors import CalibError, notify
-from calib.metrics.gates import Figures, Gates
-from calib.metrics.verdict import best_of, verdict_on
+from calib.files import check_writable
+from calib.judge.gates import Figures, Gates
+from calib.judge.verdict import best_of, verdict_on
+from calib.usercode import files_behind
 
 EXAMPLE = "calib eval model.onnx model.cache val/ --preset imagenet --labels val.txt --max-drop 0.01"
 
@@ -60,11 +59,10 @@ def command(
     where: DeviceOptions,
 ) -> None:
     """Measure a quantized model's accuracy against the float model. Exits with 1 if a limit is missed."""
-    import_onnx_ir()
-    from calib.model.load import load_model
+    from calib.graph.load import load_model
+    from calib.quantize.evaluate import evaluate
+    from calib.quantize.sensitivity import sensitivity as rank_layers
     from calib.runtime.engine import is_engine
-    from calib.workflows.evaluate import evaluate
-    from calib.workflows.sensitivity import sensitivity as rank_layers
 
     gates, choices, others = limits.gates(scoring.max_drop), scoring.arguments(), compare or []
     stream, loaded = source.open(data).validation(), load_model(model, where.plugin or ())

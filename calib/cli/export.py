@@ -5,12 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib._util.files import check_writable
-from calib._util.lazy_sympy import import_onnx_ir
-from calib._util.text import counted
 from calib.cli.guard import check_output
 from calib.cli.options.qdq import ExcludeLayers, FloatModel, Fp16, Precision
 from calib.cli.output import Format, FormatOption, show_result
+from calib.files import check_writable
+from calib.text import counted
 
 EXAMPLE = "calib export model.onnx model.cache -o model.int8.onnx"
 
@@ -25,8 +24,7 @@ def command(
     format: FormatOption = Format.text,
 ) -> None:
     """Write a Q/DQ model with a table's scales. TensorRT 11 needs this instead of a table."""
-    import_onnx_ir()
-    from calib.workflows.export import export
+    from calib.quantize.export import export
 
     check_writable(output, inputs=(model,))
     check_output(output, table)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from calib._util.files import check_writable
+from calib.files import check_writable
 from calib.table.table import is_onnx_file
 
 
@@ -11,6 +11,6 @@ def check_output(output: Path | None, *inputs: Path | None) -> None:
     paths = [path for path in inputs if path]
     check_writable(output, inputs=paths)
     if output and output.is_file() and (models := list(filter(is_onnx_file, paths))):
-        from calib.model.onnx_file import existing_weight_files
+        from calib.graph.onnx_file import existing_weight_files
 
         check_writable(output, inputs=[file for path in models for file in existing_weight_files(path)])

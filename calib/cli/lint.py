@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from calib.audit.findings import Finding, Findings, tally
 from calib.audit.lint import lint
 from calib.cli.output import FINDING, Format, FormatOption, columns, show_result
+from calib.findings import Finding, Findings, tally
 
 EXAMPLE = "calib lint model.cache --model model.onnx --trt-version 10.3 --dla"
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib._util.files import check_writable
-from calib._util.text import counted
 from calib.cli.output import Format, FormatOption, show_result
+from calib.files import check_writable
+from calib.text import counted
 
 EXAMPLE = "calib merge shard-*.npz -o all.npz"
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from calib.audit.commands import FEWEST_TO_TUNE, Remedy, command
 from calib.cli.invocation import READING, Invocation
-from calib.metrics.gates import Figures, is_all_float, is_blank, quantized_layers
-from calib.metrics.verdict import GOOD, Verdict
+from calib.judge.gates import Figures, is_all_float, is_blank, quantized_layers
+from calib.judge.verdict import GOOD, Verdict
 
 if TYPE_CHECKING:
-    from calib.model.model import Model
-    from calib.stream.batch_stream import BatchStream
+    from calib.data.batch_stream import BatchStream
+    from calib.graph.model import Model
 
 _SHARED = {*READING, "task", "decode", "confidence"}
 _CHECK_THE_DATA = "Check the data and the preprocessing."

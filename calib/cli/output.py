@@ -12,8 +12,8 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from calib._util.files import writing
-from calib._util.text import printable
+from calib.files import writing
+from calib.text import printable
 
 # The exit code for a difference, a lint error or a missed gate.
 FINDING = 1

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import typer
 
-from calib._util.files import decode_text, read_bytes
 from calib.errors import CalibError, did_you_mean
+from calib.files import decode_text, read_bytes
 
 if sys.version_info >= (3, 11):
     import tomllib

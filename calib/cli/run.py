@@ -8,10 +8,6 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from calib._util.files import check_writable, writing
-from calib._util.lazy_sympy import import_onnx_ir
-from calib._util.usercode import files_behind
-from calib._util.wildcards import matching
 from calib.bundled import demo
 from calib.cli.options.data import DATA_HELP, StreamOptions
 from calib.cli.options.deployment import DeploymentOptions
@@ -20,6 +16,9 @@ from calib.cli.options.groups import with_groups
 from calib.cli.options.method import MethodOptions
 from calib.cli.output import Format, FormatOption, ReportOption
 from calib.errors import CalibError, notify
+from calib.files import check_writable, writing
+from calib.usercode import files_behind
+from calib.wildcards import matching
 
 EXAMPLE = "calib run ssd.onnx images/list.txt --preset ssd -o CalibrationTableSSD --stats ssd.npz"
 
@@ -53,17 +52,16 @@ def command(
     deployment: DeploymentOptions,
 ) -> None:
     """Calibrate a model on your data, and write a TensorRT calibration cache (a table)."""
-    import_onnx_ir()
     import calib
     from calib.cli.invocation import Invocation
     from calib.cli.summary import summarise
-    from calib.methods.method import Method
-    from calib.model.load import load_model
+    from calib.graph.load import load_model
+    from calib.quantize.parser_lines import completed
     from calib.report.calibration import Calibration
     from calib.runtime.choice import choose_device
     from calib.runtime.workload import Workload
+    from calib.stats.methods.method import Method
     from calib.table.table import Table
-    from calib.trt.parser_lines import completed
 
     defaults = None, None, StreamOptions(), MethodOptions(), Format.text
     is_plain_demo = (model, output, source, choice, format) == defaults
@@ -103,7 +101,7 @@ def command(
     matching(choice.exclude or (), loaded.operators)
 
     if choice.is_auto:
-        from calib.workflows.measured_table import SAMPLES, Sampling, measure_on
+        from calib.quantize.measured_table import SAMPLES, Sampling, measure_on
 
         stream = sampling = Sampling(stream)
     statistics = calib.collect(

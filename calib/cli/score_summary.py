@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import typer
 
-from calib._util.text import counted, some
 from calib.audit.commands import ending_in
 from calib.cli.output import FINDING, Format, columns, complain, show_result
-from calib.metrics.gates import Figures
-from calib.metrics.scores import caption, class_name, costliest_classes, figure_table, step_table
+from calib.judge.gates import Figures
+from calib.judge.scores import caption, class_name, costliest_classes, figure_table, step_table
+from calib.text import counted, some
 
 _LAYERS_SHOWN, _CLASSES_SHOWN = 10, 5
 

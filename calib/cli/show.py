@@ -8,7 +8,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib._util.text import counted
 from calib.audit.formatting import decimal
 from calib.audit.names import filtered, natural_key
 from calib.audit.summary import Summary, header_in_words, header_or_none, summarise
@@ -17,6 +16,7 @@ from calib.table.formats.calib_json import entry
 from calib.table.header import parse_header
 from calib.table.scale import range_of, to_hex
 from calib.table.table import Table, origin_of
+from calib.text import counted
 
 EXAMPLE = "calib show model.cache --sort range --reverse --top 10"
 

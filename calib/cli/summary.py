@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from calib._util.text import counted, some
 from calib.audit.commands import ending_in
 from calib.cli.output import Format, columns, say, say_json
 from calib.errors import notify, warn
 from calib.report.calibration import Calibration
 from calib.stats.settling import UNSETTLED_GAP
+from calib.text import counted, some
 
 
 def summarise(

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from calib._util.files import check_writable
 from calib.cli.options.groups import with_groups
 from calib.cli.options.method import MethodOptions
 from calib.cli.output import Format, FormatOption, ReportOption
+from calib.files import check_writable
 
 EXAMPLE = "calib table ssd.npz --method percentile --percentile 99.999 -o percentile.cache"
 

@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from calib._util.files import check_writable
-from calib._util.lazy_sympy import import_onnx_ir
-from calib._util.usercode import files_behind
 from calib.cli.invocation import Invocation
 from calib.cli.next_steps import NextSteps, suits_a_table, verdict_json
 from calib.cli.options.data import DataArgument, StreamOptions
@@ -20,13 +17,15 @@ from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import Format, FormatOption, ReportOption
 from calib.cli.score_summary import finish, tune_summary
 from calib.errors import CalibError, notify, warn
-from calib.metrics.gates import Figures, Gates, drop_of, is_all_float
-from calib.metrics.verdict import POOR, verdict_on
+from calib.files import check_writable
+from calib.judge.gates import Figures, Gates, drop_of, is_all_float
+from calib.judge.verdict import POOR, verdict_on
 from calib.table.header import DEFAULT_VERSION, make_header
+from calib.usercode import files_behind
 
 if TYPE_CHECKING:
-    from calib.workflows.side_by_side import Outcome
-    from calib.workflows.tuning import Tuning
+    from calib.quantize.side_by_side import Outcome
+    from calib.quantize.tuning import Tuning
 
 EXAMPLE = "calib tune model.onnx images/ --preset imagenet -o model.cache --export model.int8.onnx"
 
@@ -61,11 +60,10 @@ def command(
     where: DeviceOptions,
 ) -> None:
     """Tune ranges and weights for the most accurate INT8 or FP8 model. Exits with 1 if a limit is missed."""
-    import_onnx_ir()
-    from calib.model.load import load_model
+    from calib.graph.load import load_model
+    from calib.quantize.sensitivity import sensitivity
+    from calib.quantize.tune import tune
     from calib.runtime.resources import return_freed_memory
-    from calib.workflows.sensitivity import sensitivity
-    from calib.workflows.tune import tune
 
     if output is None and export is None:
         raise CalibError("No output file was named. Pass -o TABLE, --export MODEL.onnx, or both.")
@@ -113,10 +111,10 @@ def _evaluate(
     tuning: "Tuning", written: list[tuple[str, Any]], steps: NextSteps, choices: Figures, where: DeviceOptions
 ) -> Sequence["Outcome"]:
     """Measures the files that were written, on the samples that tune held out."""
-    from calib.metrics.rules import Rules, labelled
+    from calib.judge.rules import Rules, labelled
+    from calib.quantize.side_by_side import side_by_side
     from calib.runtime.choice import choose_device
     from calib.runtime.workload import Workload
-    from calib.workflows.side_by_side import side_by_side
 
     rules = Rules(**{key: value for key, value in choices.items() if key != "labels"})
     stream, rules = labelled(steps.model, steps.stream, choices["labels"], rules)

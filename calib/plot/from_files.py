@@ -8,8 +8,8 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from calib._util.files import replacing
 from calib.errors import CalibError
+from calib.files import replacing
 from calib.plot.of_statistics import heatmap, histogram
 from calib.plot.of_tables import compare, ranges, scales
 from calib.plot.style import SIZES

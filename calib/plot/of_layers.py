@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from calib._util.text import counted
 from calib.plot import style
 from calib.plot.style import caption, label, legend, styled
+from calib.text import counted
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,22 +9,22 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.ticker import NullLocator
 
-from calib._util.files import PathLike
-from calib._util.text import counted
 from calib.audit.bins import binned, nonzero_magnitudes, quantile
 from calib.audit.context import Context
 from calib.audit.formatting import decibels, decimal, percent
 from calib.audit.range_effects import range_effect
 from calib.audit.summary import axis_limits
 from calib.errors import CalibError, did_you_mean
-from calib.histogram import Floats, Histogram
-from calib.methods.entropy import entropy_curve
-from calib.methods.method import METHODS, Method, scale_for
+from calib.files import PathLike
 from calib.plot import style
 from calib.plot.style import caption, label, legend, log_axis, styled
+from calib.stats.histogram import Floats, Histogram
+from calib.stats.methods.entropy import entropy_curve
+from calib.stats.methods.method import METHODS, Method, scale_for
 from calib.stats.statistics import Statistics, as_statistics
 from calib.table.scale import is_usable, range_of
 from calib.table.table import Table, as_table
+from calib.text import counted
 
 _DASHES = ("-", (0, (5, 2)), (0, (1, 1.2)), (0, (6, 2, 1, 2)), (0, (3, 3)))
 _HEAT_ROWS = 96

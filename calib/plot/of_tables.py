@@ -13,18 +13,18 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from calib._util.files import PathLike
-from calib._util.text import counted
 from calib.audit.changes import Change, distance, in_words
 from calib.audit.context import Context, ModelLike, StatisticsLike
 from calib.audit.diff import diff
 from calib.audit.summary import axis_limits, defect
 from calib.errors import CalibError
-from calib.histogram import Floats
+from calib.files import PathLike
 from calib.plot import style
 from calib.plot.style import caption, label, legend, log_axis, styled
+from calib.stats.histogram import Floats
 from calib.table.scale import range_of
 from calib.table.table import Table, as_table, origin_of
+from calib.text import counted
 
 _RANGE = "range (scale × 127)"
 

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from calib._util.text import printable
 from calib.audit.formatting import decimal
 from calib.audit.names import shortened
+from calib.text import printable
 
 # Okabe and Ito's colours, which stay apart under every kind of colour blindness.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"

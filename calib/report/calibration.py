@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from calib._util.text import counted, some
 from calib.audit.advice import Advice, advise
 from calib.audit.commands import Commands, Remedy
 from calib.audit.formatting import decibels
 from calib.audit.summary import header_in_words
-from calib.methods.method import Method
+from calib.stats.methods.method import Method
 from calib.stats.settling import Settling, settling
 from calib.stats.statistics import Statistics
 from calib.table.table import Table
+from calib.text import counted, some
 
 if TYPE_CHECKING:
-    from calib.workflows.measured_table import Measured
+    from calib.quantize.measured_table import Measured
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from calib._util.text import printable
 from calib.audit.diff import Diff, change_record, record_columns, records
 from calib.audit.summary import header_or_none
 from calib.table.formats.calib_csv import as_cell, csv_text
+from calib.text import printable
 
 
 def diff_json(difference: Diff) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import re
 
-from calib._util.text import printable
 from calib.audit.commands import ending_in
 from calib.audit.diff import Diff
 from calib.report.diff_layout import Section, sections
 from calib.table.table import origin_of
+from calib.text import printable
 
 
 def diff_markdown(difference: Diff, top: int | None) -> list[str]:

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from calib._util.files import PathLike
-from calib._util.text import printable
 from calib.audit.changes import Change, distance, in_words
 from calib.audit.comparison import gain_db, winner
 from calib.audit.diff import Diff, has_effects
 from calib.audit.renames import renamed_names
 from calib.audit.summary import axis_limits, header_in_words
+from calib.files import PathLike
 from calib.report.diff_layout import Order, gain_cell, sections
 from calib.report.page import for_chart, write_page
 from calib.table.scale import is_usable, range_of
 from calib.table.table import origin_of
+from calib.text import printable
 
 # A style is a colour, which a tensor's dots and its row share.
 _LEGEND = {

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calib._util.files import PathLike
-from calib.metrics.boxes import Boxes
-from calib.metrics.gates import Figures
-from calib.metrics.scores import caption, class_name, costliest_classes, figure_rows, kept_in
+from calib.files import PathLike
+from calib.judge.boxes import Boxes
+from calib.judge.gates import Figures
+from calib.judge.scores import caption, class_name, costliest_classes, figure_rows, kept_in
+from calib.quantize.side_by_side import Outcome
 from calib.report.page import write_page
 from calib.report.thumbnails import Thumbnail, thumbnail
-from calib.workflows.side_by_side import Outcome
 
 
 def write_evaluation_report(

@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 
 from calib import __version__
-from calib._util.files import PathLike, write_bytes
-from calib._util.text import counted, printable
 from calib.audit.formatting import decibels, decimal, percent
+from calib.files import PathLike, write_bytes
+from calib.text import counted, printable
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from statistics import median
 
-from calib._util.files import PathLike
-from calib._util.text import counted
 from calib.audit.range_effects import GOOD_DB, POOR_DB, fused_tensors, most_clipped, range_effects
 from calib.audit.summary import axis_limits
-from calib.metrics.gates import Figures
+from calib.files import PathLike
+from calib.judge.gates import Figures
 from calib.report.calibration import Calibration
 from calib.report.page import write_page
 from calib.report.run_dialog import dialog_data
 from calib.stats.settling import UNSETTLED_GAP
+from calib.text import counted
 
 _LISTED = 8
 

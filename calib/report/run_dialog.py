@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from calib._util.text import printable
 from calib.audit.bins import binned
 from calib.audit.formatting import decibels, decimal, percent
 from calib.audit.range_effects import GOOD_DB, POOR_DB, RangeEffect, fused_tensors
-from calib.histogram import Floats, Histogram
 from calib.report.calibration import Calibration
 from calib.report.page import for_chart
+from calib.stats.histogram import Floats, Histogram
 from calib.stats.records import Tensor
+from calib.text import printable
 
 _BINS = 100
 _FACTS = (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from calib.stream.sample import Content
+from calib.data.sample import Content
 
 _LONGEST_SIDE = 400
 _SHORTEST_SIDE = 8

@@ -5,14 +5,14 @@ from itertools import chain
 
 import numpy as np
 
+from calib.data.batch_stream import BatchStream
+from calib.data.batching import Batch, attempted, batched, decoded, grouped
+from calib.data.sample import Sample
 from calib.errors import CalibError
-from calib.model.inputs import Feeds
-from calib.model.model import Model
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
 from calib.runtime.device import Device
 from calib.runtime.memory import bytes_in
-from calib.stream.batch_stream import BatchStream
-from calib.stream.batching import Batch, attempted, batched, decoded, grouped
-from calib.stream.sample import Sample
 
 
 class Dataset(Sequence[Batch]):

@@ -12,8 +12,8 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from calib.model.model import Model
-from calib.model.ort_runner import OrtRunner
+from calib.graph.model import Model
+from calib.graph.ort_runner import OrtRunner
 from calib.runtime.blas import blas_threads
 from calib.runtime.memory import Budget
 from calib.runtime.runner import Runner

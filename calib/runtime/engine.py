@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from calib._util.extras import require
-from calib._util.files import PathLike, reading
-from calib._util.text import some
 from calib.errors import CalibError
-from calib.model.inputs import Feeds
-from calib.model.model import Model
+from calib.extras import require
+from calib.files import PathLike, reading
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.log import logger_for, new_transcript
 from calib.table.header import dotted
+from calib.text import some
 
 # The magic, the file's size, and the builder's version. The last two are there from TensorRT 8.6 on.
 _HEADER = struct.Struct("<4s12xQ4s")

@@ -5,7 +5,7 @@ from functools import cached_property
 from numbers import Real
 
 from calib.errors import CalibError
-from calib.model.inputs import Feeds
+from calib.graph.inputs import Feeds
 from calib.runtime.resources import usable_memory
 
 # More gains no accuracy, and a fixed default gives every large machine the same result.

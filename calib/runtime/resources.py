@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from calib._util.heap import trim_heap
+from calib.heap import trim_heap
 
 _ASSUMED_MEMORY = 8 * 2**30
 # Python 3.12 starts with a few hundred frozen objects. A program that calls `gc.freeze` has many thousands.

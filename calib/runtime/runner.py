@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from calib.model.inputs import Feeds
+from calib.graph.inputs import Feeds
 
 
 class Runner(Protocol):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from calib.graph.inputs import Feeds
 from calib.graph.liveness import Liveness
+from calib.graph.model import Model
 from calib.graph.queries import is_constant, name_of, nodes_for, outside_inputs
-from calib.model.inputs import Feeds
-from calib.model.model import Model
 from calib.runtime.device import Device
 from calib.runtime.runner import Runner
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from calib.data.batch_stream import BatchStream
+from calib.data.batching import batched
 from calib.errors import CalibError
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, weight_axis
 from calib.graph.queries import name_of, operand
 from calib.graph.shapes import tensor_sizes
-from calib.model.model import Model
-from calib.stream.batch_stream import BatchStream
-from calib.stream.batching import batched
 
 # Measured on a Xeon beside an H100. They are constants, so that a command always picks the same device.
 _CPU_SECONDS_PER_MAC = 2.5e-11

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from calib._util.text import counted
-from calib.histogram import INT8_MAX, Histogram
+from calib.stats.histogram import INT8_MAX, Histogram
 from calib.stats.records import Tensor
 from calib.stats.statistics import Statistics
+from calib.text import counted
 
 FEW_SAMPLES = 100
 # Attention masks are -inf, the type's lowest value or, in BERT, -10,000.

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from calib._util import limits
-from calib._util.files import PathLike, reading, replacing
-from calib._util.npz import numpy_errors, open_npz, read_member
+from calib import limits
 from calib.errors import CalibError
-from calib.histogram import KEYS, LAST_MAGNITUDE, NEGATIVE, Histogram, keys_of
-from calib.methods.entropy import BINS
-from calib.methods.replay import Replay
+from calib.files import PathLike, reading, replacing
+from calib.npz import numpy_errors, open_npz, read_member
+from calib.stats.histogram import KEYS, LAST_MAGNITUDE, NEGATIVE, Histogram, keys_of
+from calib.stats.methods.entropy import BINS
+from calib.stats.methods.replay import Replay
 from calib.stats.records import Provenance, Tensor
 
 FORMAT = "calib-statistics"

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from calib._util.files import PathLike
 from calib.errors import CalibError, warn
+from calib.files import PathLike
 from calib.stats.records import Part, Provenance
 from calib.stats.statistics import Statistics, as_statistics
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import median
 
-from calib.methods.method import Method
+from calib.stats.methods.method import Method
 from calib.stats.statistics import Statistics
 
 # A quarter is a third of a bit of the eight.

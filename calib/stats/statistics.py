@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from calib._util.files import PathLike
-from calib._util.text import counted, notebook_html
-from calib._util.wildcards import matching
 from calib.errors import CalibError, notify
-from calib.histogram import Histogram
-from calib.methods.method import DEFAULT_P, DEFAULT_PERCENTILE, Method, scale_for
-from calib.methods.replay import Replay
+from calib.files import PathLike
 from calib.stats.file import Contents, Halves, read_statistics, write_statistics
 from calib.stats.head import find_head
+from calib.stats.histogram import Histogram
+from calib.stats.methods.method import DEFAULT_P, DEFAULT_PERCENTILE, Method, scale_for
+from calib.stats.methods.replay import Replay
 from calib.stats.records import Provenance, Tensor
 from calib.table.header import make_header
 from calib.table.table import Table
+from calib.text import counted, notebook_html
+from calib.wildcards import matching
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calib._util.files import PathLike, read_bytes, reading, write_bytes
-from calib._util.text import counted, notebook_html, some
 from calib.errors import CalibError, notify
+from calib.files import PathLike, read_bytes, reading, write_bytes
 from calib.table.formats import tensorrt
 from calib.table.formats.contents import Contents
 from calib.table.formats.detect import read_any, size_limit, writer_for
 from calib.table.header import DEFAULT_VERSION, LEGACY, dotted, make_header, parse_header
 from calib.table.scale import float32, is_usable, range_of, scale_of, to_hex
+from calib.text import counted, notebook_html, some
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,18 +4,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from calib._util.files import PathLike
 from calib.errors import CalibError
+from calib.files import PathLike
+from calib.quantize.parser_lines import with_parser_lines
 from calib.runtime.tensorrt.bindings import release_of
+from calib.runtime.tensorrt.callbacks import serving
+from calib.runtime.tensorrt.failure import Failure
 from calib.runtime.tensorrt.log import Transcript, logger_for
 from calib.table.header import ENTROPY2
 from calib.table.table import Table
-from calib.trt.callbacks import serving
-from calib.trt.failure import Failure
 from calib.trt.gpus import Arch
 from calib.trt.kernels import Kernel, kernels_in_json, kernels_in_log
 from calib.trt.network import parsed, refusal
-from calib.trt.parser_lines import with_parser_lines
 from calib.trt.progress import reporting_progress
 from calib.trt.shapes import ShapeFlags, ShapeRange
 

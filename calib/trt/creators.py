@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from calib._util.files import PathLike, reading
 from calib.errors import CalibError, did_you_mean
+from calib.files import PathLike, reading
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.log import logger_for, new_transcript
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from calib.audit.findings import Finding
 from calib.audit.rules.attention import unfused_because
 from calib.audit.rules.graph import layer_name
 from calib.audit.rules.support import private_qdq
+from calib.findings import Finding
+from calib.graph.model import Model
 from calib.graph.operators import operator
 from calib.graph.patterns.attention import find_attention
-from calib.model.model import Model
-from calib.plan.read_qdq import read_qdq
+from calib.quantize.plan.read_qdq import read_qdq
 from calib.trt.findings import findings_of
 from calib.trt.kernels import NARROWEST_FIRST, QUANTIZED, UNKNOWN, Kernel
 from calib.trt.layers import KernelIndex

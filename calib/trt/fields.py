@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib._util.text import counted, some
 from calib.errors import CalibError, did_you_mean
 from calib.runtime.tensorrt.bindings import import_tensorrt
+from calib.text import counted, some
 
 _NUMERIC = ("FLOAT16", "FLOAT32", "FLOAT64", "INT8", "INT16", "INT32", "INT64")
 

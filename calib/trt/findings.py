@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from calib._util.text import counted, some
-from calib.audit.findings import Finding
 from calib.audit.formatting import percent
 from calib.audit.names import shortened
 from calib.audit.rules.attention import FUSE_IT
-from calib.plan.spec import INT8
+from calib.findings import Finding
+from calib.quantize.plan.spec import INT8
+from calib.text import counted, some
 from calib.trt.kernels import QUANTIZED, UNKNOWN, Kernel
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from calib._util.files import PathLike, read_bytes
-from calib._util.text import some
 from calib.errors import CalibError, warn
+from calib.files import PathLike, read_bytes
+from calib.text import some
 
 UNKNOWN = "unknown"
 QUANTIZED = ("int8", "fp8")

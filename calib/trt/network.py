@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from calib._util.files import PathLike
 from calib.errors import CalibError
+from calib.files import PathLike
 from calib.runtime.tensorrt.bindings import release_of
 from calib.runtime.tensorrt.log import Transcript, logger_for, new_transcript
 from calib.table.targets import FP8_COMPUTE_CAPABILITY

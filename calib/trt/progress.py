@@ -7,7 +7,7 @@ from threading import Event, Thread
 from typing import Any
 
 from calib.errors import notify
-from calib.trt.failure import Failure
+from calib.runtime.tensorrt.failure import Failure
 
 NOTICE_SECONDS = 20.0
 

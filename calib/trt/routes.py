@@ -8,19 +8,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from calib._util.files import PathLike, check_writable, write_bytes
 from calib.audit.rules import support
 from calib.errors import CalibError, warn
-from calib.model.load import load_model
-from calib.model.model import Model
-from calib.model.saving import save
+from calib.files import PathLike, check_writable, write_bytes
+from calib.graph.load import load_model
+from calib.graph.model import Model
+from calib.graph.saving import save
+from calib.quantize.export import export
+from calib.quantize.float16 import float16_model
+from calib.quantize.reuse import check_reusable, warn_of_erased_scores
 from calib.table.table import Table, origin_of
 from calib.table.targets import FP8_COMPUTE_CAPABILITY, Feature, Release
 from calib.trt.builder import Engine, Settings, build_engine
 from calib.trt.explain import Explanation, explain
-from calib.trt.reuse import check_reusable, warn_of_erased_scores
-from calib.workflows.export import export
-from calib.workflows.float16 import float16_model
 
 
 class Route(str, Enum):

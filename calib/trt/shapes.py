@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from calib._util.text import counted, some
 from calib.errors import CalibError, did_you_mean, notify
+from calib.text import counted, some
 
 if TYPE_CHECKING:
-    from calib.model.model import Model
+    from calib.graph.model import Model
 
 Shape = tuple[int, ...]
 DYNAMIC = -1

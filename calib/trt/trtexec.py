@@ -3,13 +3,13 @@
 import shlex
 from pathlib import Path
 
-from calib._util.files import PathLike, check_writable, read_bytes
-from calib._util.text import some
 from calib.audit.rules.graph import wrapped_layers
 from calib.errors import CalibError, warn
-from calib.model.model import Model
+from calib.files import PathLike, check_writable, read_bytes
+from calib.graph.model import Model
 from calib.table.header import make_header, parse_version
 from calib.table.table import origin_of
+from calib.text import some
 from calib.trt.creators import DYNAMIC_ENTRY
 from calib.trt.routes import Build, Route
 from calib.trt.shapes import Shape, ShapeFlags, format_shape

@@ -10,10 +10,10 @@ from calib.audit.rules.graph import layer_name
 from calib.errors import CalibError
 from calib.graph.cost import multiply_add_count, sized_by
 from calib.graph.edits import Editor
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.ort_runner import OrtRunner
 from calib.graph.queries import dimensions, name_of
-from calib.model.model import Model
-from calib.model.ort_runner import OrtRunner
 from calib.trt.shapes import Shape, ShapeRange
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from calib import Statistics
-from calib.histogram import Histogram
+from calib.stats.histogram import Histogram
 from calib.stats.records import Part, Provenance, Tensor
 
 

@@ -5,7 +5,7 @@ import calib
 from calib import Table
 from calib.audit.advice import advise
 from calib.audit.commands import Commands
-from calib.metrics.intervals import share
+from calib.judge.intervals import share
 from calib.stats.concerns import is_transformer
 from calib.stats.records import Tensor
 from tests.audit.made_statistics import statistics_of

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.model.load import load_model
+from calib.graph.load import load_model
 from tests.graphs import residual_net, run, sqnr
 from tests.support import gaussian
 from tests.trt.qdq_models import FP8, convolution

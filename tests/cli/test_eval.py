@@ -10,7 +10,7 @@ import pytest
 
 import calib
 from tests.graphs import minmax, weights
-from tests.metrics.painted import BLIND, FINE, detector, paint
+from tests.judge.painted import BLIND, FINE, detector, paint
 from tests.runtime.test_engine import onnx_runtime_as_engine
 from tests.support import gaussian, save_model
 
@@ -145,7 +145,7 @@ def test_an_engine_stands_beside_its_simulation(cli, monkeypatch):
     """ONNX Runtime plays the engine, so this shows only what `eval` does with a runner."""
     calib.export("it's.onnx", BLIND, "blind.onnx")
     monkeypatch.setattr(
-        "calib.workflows.side_by_side.open_engine",
+        "calib.quantize.side_by_side.open_engine",
         lambda _, *more: onnx_runtime_as_engine("blind.onnx", *more),
     )
     alone = cli("eval", "it's.onnx", "m.engine", *IMAGES, "--min-agreement", 0.9, "--report", "r.html")

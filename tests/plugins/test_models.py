@@ -8,8 +8,8 @@ import pytest
 
 import calib
 from calib.bundled import bundled
-from calib.model.load import load_model
-from calib.model.ort_runner import OrtRunner
+from calib.graph.load import load_model
+from calib.graph.ort_runner import OrtRunner
 from tests.plugins.test_references import onnx_detections
 from tests.support import gaussian, save_model
 
@@ -117,7 +117,7 @@ def test_ultraface_has_the_same_upstream_scales_with_and_without_the_reference(
 
     plain, _ = run(data / "models/ultraface_RFB-320.onnx")
     with_reference, _ = run(model)
-    monkeypatch.setattr("calib.model.load.stock_references", dict)
+    monkeypatch.setattr("calib.graph.load.stock_references", dict)
     without, summary = run(model)
     assert without == plain
     assert all(word in summary for word in ("EfficientNMS_TRT", "kept_boxes", "kept_scores"))

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from calib.model.plugins import stock_references
+from calib.graph.plugins import stock_references
 
 
 def call(operator, *inputs, **fields):

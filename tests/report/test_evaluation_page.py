@@ -9,7 +9,7 @@ from PIL import Image
 
 import calib
 from tests.graphs import minmax, weights
-from tests.metrics.painted import BLIND, FINE, detector, paint
+from tests.judge.painted import BLIND, FINE, detector, paint
 from tests.report.browsing import NASTY, check_fits_a_phone, check_legends, column, names, sort
 from tests.support import gaussian, save_model
 

@@ -5,9 +5,9 @@ import pytest
 
 from calib import Table
 from calib.audit.commands import Commands
-from calib.methods.method import Method
 from calib.report.calibration import Calibration
 from calib.report.run import write_run_report
+from calib.stats.methods.method import Method
 from tests.audit.made_statistics import statistics_of
 from tests.report.browsing import (
     NASTY,

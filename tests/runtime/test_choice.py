@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.model.load import load_model
+from calib.graph.load import load_model
 from calib.runtime import choice
 from calib.runtime.workload import Workload
 from tests.support import save_model

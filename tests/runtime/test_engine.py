@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from calib.errors import CalibError
-from calib.model.load import load_model
+from calib.graph.load import load_model
 from calib.runtime.engine import EngineRunner, is_engine, open_engine
 from calib.trt.builder import Settings, build_engine
 from calib.trt.gpus import parse_arch

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import calib
-from calib.methods.method import METHODS, Method
 from calib.stats.concerns import concerns
+from calib.stats.methods.method import METHODS, Method
 from calib.stats.settling import settling
 from tests.support import gaussian, save_model
 

@@ -1,8 +1,8 @@
 import pytest
 
 import calib
+from calib.graph.load import load_model
 from calib.graph.patterns.head import before_head, head_of
-from calib.model.load import load_model
 from tests.graphs import joined_detector, weights
 from tests.support import gaussian, save_model
 

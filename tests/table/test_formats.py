@@ -11,8 +11,7 @@ from onnxruntime.quantization import calibrate, quant_utils
 from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
 
 import calib
-from calib import CalibError, Table
-from calib._util import limits
+from calib import CalibError, Table, limits
 from calib.table.formats.detect import WRITERS
 from calib.table.table import origin_of
 from tests.support import save_model

@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from calib import CalibError, Table
-from calib._util import limits
+from calib import CalibError, Table, limits
 from calib.audit.summary import summarise
 from calib.table.header import make_header, parse_header
 from calib.table.scale import from_hex

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import calib
+from calib.graph.load import load_model
 from calib.graph.patterns.attention import find_attention
 from calib.graph.patterns.layers import Edge
-from calib.model.load import load_model
-from calib.model.saving import save
-from calib.plan.read_qdq import read_qdq
-from calib.plan.write_qdq import simulated
+from calib.graph.saving import save
+from calib.quantize.plan.read_qdq import read_qdq
+from calib.quantize.plan.write_qdq import simulated
 from tests.graphs import minmax
 from tests.support import gaussian, save_model
 from tests.trt.qdq_models import FP8, attention, convolution, private_convolution, qdq_model

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from calib.audit.findings import NO_ACTION, Finding
+from calib.findings import NO_ACTION, Finding
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
 from calib.graph.patterns.attention import Attention, Kernels, data_readers, find_attention, why_unfused
 from calib.graph.patterns.layers import Edge, edges_from
 from calib.graph.queries import dimensions, name_of
-from calib.model.model import Model
-from calib.plan.plan import Plan
-from calib.plan.spec import FP8
+from calib.quantize.plan.plan import Plan
+from calib.quantize.plan.spec import FP8
 
 FUSE_IT = "Quantize with `calib tune` and --fp16, which keeps a block in FP16 if it would not fuse."
 _OPERANDS = ("Q", "K", "the Softmax's output", "V")

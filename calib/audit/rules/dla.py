@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
-from calib.audit.findings import Finding
 from calib.audit.rules.graph import layer_name
+from calib.findings import Finding
+from calib.graph.model import Model
 from calib.graph.operators import operator
 from calib.graph.queries import (
     activation_inputs,
@@ -19,7 +20,6 @@ from calib.graph.queries import (
     sole_reader,
     writes,
 )
-from calib.model.model import Model
 
 _LARGEST_BATCH, _LARGEST_SIZE = 4096, 8192
 _IN_FP16 = ("LRN", "Sigmoid", "Softmax", "Tanh")

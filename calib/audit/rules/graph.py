@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from calib._util.text import counted
-from calib.audit.findings import NO_ACTION, Finding
 from calib.audit.names import is_builder_made
 from calib.audit.rules.head import check_head
+from calib.findings import NO_ACTION, Finding
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
 from calib.graph.patterns.head import head_of
 from calib.graph.queries import dimensions, name_of, operand
-from calib.model.model import Model
 from calib.table.header import ENTROPY, parse_header
 from calib.table.table import Table, origin_of
+from calib.text import counted
 
 # What TensorRT folds into the layer before, so that the tensor between them is never seen.
 _FUSED_INTO_PRODUCER = {"BatchNormalization", "Relu", "Clip", "LeakyRelu", "Add", "Mul", "Sigmoid"}

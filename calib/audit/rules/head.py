@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from calib.audit.findings import Finding
+from calib.findings import Finding
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
 from calib.graph.patterns.head import after_layers
 from calib.graph.queries import activation_inputs, name_of, operand
-from calib.model.model import Model
 from calib.table.scale import is_usable, range_of
 
 # A Concat's input is lost if its whole range covers fewer quantization steps than this.

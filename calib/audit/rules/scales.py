@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from calib.audit.commands import MOST_NAMES, Commands, ending_in, repeated
 from calib.audit.context import Context
-from calib.audit.findings import Finding, Severity
 from calib.audit.formatting import decimal
 from calib.audit.summary import PLAUSIBLE_RANGES, defect
+from calib.findings import Finding, Severity
 from calib.table.scale import range_of, to_hex
 from calib.table.table import Table, origin_of
 

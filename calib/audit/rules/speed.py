@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from calib.audit.findings import Finding
 from calib.audit.rules.attention import check_attention
 from calib.audit.rules.support import uses_float16
+from calib.findings import Finding
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator, weight_axis
 from calib.graph.patterns.fusion import fused_chains, residual_adds
 from calib.graph.patterns.layers import Edge, Layer, edges_from
 from calib.graph.queries import activation_inputs, dimensions, name_of, operand
-from calib.model.model import Model
-from calib.plan.plan import Plan, node_of
-from calib.plan.read_qdq import read_qdq
-from calib.plan.spec import FP8
+from calib.quantize.plan.plan import Plan, node_of
+from calib.quantize.plan.read_qdq import read_qdq
+from calib.quantize.plan.spec import FP8
 from calib.table.targets import Release
 
 _OR_TUNE = "or quantize the float model with `calib tune`."

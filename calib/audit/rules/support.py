@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from calib.audit.findings import Finding
 from calib.errors import CalibError
+from calib.findings import Finding
+from calib.graph.model import Model
 from calib.graph.operators import operator
 from calib.graph.queries import constant, is_constant, name_of, operand, optional
-from calib.model.model import Model
 from calib.table.targets import Feature, Release
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")

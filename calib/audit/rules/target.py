@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from calib.audit.commands import Commands, ending_in, file_of
 from calib.audit.context import Context
-from calib.audit.findings import Finding
+from calib.findings import Finding
 from calib.table.header import CALIBRATORS, ENTROPY2, Version, dotted, parse_header, parse_version
 from calib.table.table import Table, origin_of
 from calib.table.targets import Feature, Release

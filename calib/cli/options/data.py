@@ -13,7 +13,7 @@ from calib.cli.options.preprocessing import PreprocessingOptions
 from calib.errors import warn
 
 if TYPE_CHECKING:
-    from calib.stream.batch_stream import BatchStream
+    from calib.data.batch_stream import BatchStream
 
 DATA_HELP = (
     "The samples: folders, list files, wildcards, images, Netpbm streams (- for standard input), .npy or .npz "
@@ -34,7 +34,7 @@ class StreamOptions(PreprocessingOptions):
     skip_bad: bool = _flag("Skip and list the samples that cannot be read or run.", False)
 
     def open(self, data: Sequence[str], shard: tuple[int, int] = (0, 1)) -> "BatchStream":
-        from calib.stream.batch_stream import BatchStream
+        from calib.data.batch_stream import BatchStream
 
         stream = BatchStream(
             list(data),

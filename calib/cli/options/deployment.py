@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calib._util.files import read_bytes, write_bytes
 from calib.cli.options.groups import flags_of
 from calib.cli.options.preprocessing import PreprocessingOptions
 from calib.errors import CalibError, notify
+from calib.files import read_bytes, write_bytes
 
 if TYPE_CHECKING:
-    from calib.model.model import Model
-    from calib.workflows.float_model import Stripped
+    from calib.graph.model import Model
+    from calib.quantize.float_model import Stripped
 
 _flag = flags_of("DLA and DeepStream")
 
@@ -32,7 +32,7 @@ class DeploymentOptions:
     def stripped(self, model: "Model") -> "Stripped | None":
         if self.float_model is None:
             return None
-        from calib.workflows.float_model import strip_qdq
+        from calib.quantize.float_model import strip_qdq
 
         stripped = strip_qdq(model)
         # The statistics record this name, and later commands are suggested for it.
@@ -42,7 +42,7 @@ class DeploymentOptions:
         """The table's path is absolute, since nvinfer looks for a relative one beside the user's own config."""
         if self.nvinfer is None or table is None:
             return ""
-        from calib.stream.nvinfer import nvinfer_lines
+        from calib.data.nvinfer import nvinfer_lines
 
         if (preprocess := source.preprocessing()) is None:
             raise CalibError("--nvinfer needs to know the preprocessing. Give --preset or --preprocess.")
@@ -56,7 +56,7 @@ class DeploymentOptions:
         return "".join(f"{line}\n" for line in lines)
 
     def write(self, model: "Model", nvinfer_text: str) -> None:
-        from calib.model.saving import save
+        from calib.graph.saving import save
 
         if self.float_model:
             save(model.ir, self.float_model, keep=model.weight_files)

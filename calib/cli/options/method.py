@@ -8,7 +8,7 @@ from calib.cli.options.groups import flags_of
 from calib.errors import CalibError
 
 if TYPE_CHECKING:
-    from calib.methods.method import Method
+    from calib.stats.methods.method import Method
     from calib.stats.statistics import Statistics
     from calib.table.table import Table
 
@@ -36,7 +36,7 @@ class MethodOptions:
 
     def checked(self) -> "Method":
         """The method, checked before the run starts. `--percentile` and `--p` imply their method."""
-        from calib.methods.method import Method
+        from calib.stats.methods.method import Method
         from calib.table.header import make_header
 
         make_header(self.trt_version, self.algorithm)

@@ -8,7 +8,7 @@ from calib.cli.options.groups import flags_of
 from calib.errors import CalibError
 
 if TYPE_CHECKING:
-    from calib.stream.preprocess import PreprocessLike
+    from calib.data.preprocess import PreprocessLike
 
 _flag = flags_of("Preprocessing")
 
@@ -26,8 +26,8 @@ class PreprocessingOptions:
     preprocess: str | None = _flag("A Hugging Face, timm or DeepStream config, or a file.py:function to run.")
 
     def preprocessing(self) -> "PreprocessLike | None":
-        from calib._util.usercode import load_function
-        from calib.stream.preprocess import Preprocess
+        from calib.data.preprocess import Preprocess
+        from calib.usercode import load_function
 
         numbers = {
             name: _numbers(name, text) for name in ("divide", "mean", "std") if (text := getattr(self, name))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calib._util.usercode import files_behind, load_function
 from calib.cli.options.groups import flags_of
 from calib.errors import CalibError, warn
-from calib.metrics.gates import Gates
+from calib.judge.gates import Gates
+from calib.usercode import files_behind, load_function
 
 _flag = flags_of("Scoring")
 

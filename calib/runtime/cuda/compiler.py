@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from calib._util.extras import require
 from calib.errors import CalibError
+from calib.extras import require
 
 SOURCES = sorted((Path(__file__).parent / "kernels").glob("*.cu"))
 

@@ -6,11 +6,11 @@ import numpy as np
 import onnxruntime as ort
 from torch import Tensor
 
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
+from calib.graph.plugins import call_reference
 from calib.graph.queries import name_of, outside_inputs
-from calib.model.inputs import Feeds
-from calib.model.model import Model
-from calib.model.plugins import call_reference
-from calib.model.session import explained, open_session, session_options
+from calib.graph.session import explained, open_session, session_options
 from calib.runtime.cuda.conversion import as_tensor
 from calib.runtime.cuda.steps import Step
 

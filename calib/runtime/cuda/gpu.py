@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from calib.data.batching import grouped
 from calib.errors import notify
-from calib.model.inputs import Feeds
-from calib.model.model import Model
-from calib.model.ort_runner import OrtRunner
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
+from calib.graph.ort_runner import OrtRunner
 from calib.runtime.cuda.array import GpuArray, tensor_of
 from calib.runtime.cuda.check import Checks
 from calib.runtime.cuda.context import CudaContext
@@ -26,7 +27,6 @@ from calib.runtime.derived import DerivedWeight
 from calib.runtime.device import Device
 from calib.runtime.memory import Budget
 from calib.runtime.runner import Runner
-from calib.stream.batching import grouped
 
 _Result = TypeVar("_Result")
 

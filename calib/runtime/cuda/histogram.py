@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from calib.errors import CalibError
-from calib.histogram import KEYS, Histogram
 from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.launch import MAX_LENGTH, Epilogue, Kernels
+from calib.stats.histogram import KEYS, Histogram
 
 # The words that follow the bins, as histogram.cu writes them.
 NANS, POSITIVE_INFINITIES, NEGATIVE_INFINITIES, HIGHEST, NEGATED_LOWEST, WORDS = range(KEYS, KEYS + 6)

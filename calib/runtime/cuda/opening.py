@@ -6,8 +6,8 @@ from functools import cache
 from threading import Thread
 from typing import TYPE_CHECKING
 
-from calib._util.extras import require
 from calib.errors import CalibError
+from calib.extras import require
 from calib.runtime.cuda.compiler import find_nvcc
 
 if TYPE_CHECKING:

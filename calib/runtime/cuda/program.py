@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from calib.errors import CalibError, notify
+from calib.graph.model import Model
 from calib.graph.queries import label
-from calib.model.model import Model
 from calib.runtime.cuda.check import Checks, kind_of
 from calib.runtime.cuda.context import is_gpu_failure
 from calib.runtime.cuda.conversion import as_tensor

@@ -1,4 +1,4 @@
-"""The GPU's counterpart of `calib.model.ort_runner.OrtRunner`: arrays in, chosen tensors out."""
+"""The GPU's counterpart of `calib.graph.ort_runner.OrtRunner`: arrays in, chosen tensors out."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calib.model.inputs import Feeds
-from calib.model.session import RuntimeRefusal
+from calib.graph.inputs import Feeds
+from calib.graph.session import RuntimeRefusal
 from calib.runtime.cuda.array import GpuArray
 from calib.runtime.cuda.context import CudaContext, is_out_of_memory, out_of_memory_error
 from calib.runtime.cuda.conversion import as_tensor

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calib.graph.liveness import Liveness
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait
 from calib.graph.queries import name_of, operand, optional, outside_inputs, reads
-from calib.model.model import Model
 from calib.runtime.cuda.operators.lookup import fused_qdq, operator_for
 from calib.runtime.cuda.operators.registry import DTYPES, OPERATORS, Operator
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from calib._util import limits
-from calib._util.files import decode_text
+from calib import limits
 from calib.errors import CalibError, did_you_mean
+from calib.files import decode_text
 from calib.table.formats import calib_csv, calib_json, json_text, ort_flatbuffers, ort_json, tensorrt
 from calib.table.formats.contents import Contents, check_count, damaged, excerpt
 from calib.table.formats.range_lines import ORT_CACHE, RANGES

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from calib._util import limits
+from calib import limits
 from calib.errors import CalibError
 from calib.table.formats.contents import damaged
 

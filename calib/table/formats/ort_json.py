@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from calib._util.text import counted
 from calib.errors import CalibError
 from calib.table.formats.contents import Contents, excerpt
 from calib.table.formats.json_text import JsonObject
 from calib.table.scale import range_text, scale_of
+from calib.text import counted
 
 
 def read(document: JsonObject, source: str) -> Contents:

@@ -8,10 +8,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from calib._util.text import counted, some
 from calib.errors import CalibError
 from calib.table.formats.contents import Contents, excerpt
 from calib.table.scale import float32, scale_of
+from calib.text import counted, some
 
 _INTEGER_ENDS: dict[int, tuple[int, int]] = {TensorProto.INT8: (-128, 127), TensorProto.UINT8: (0, 255)}
 # ONNX Runtime's quantizer gives a graph output's name to the dequantized tensor, and this to the float one.

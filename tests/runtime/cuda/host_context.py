@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from calib.histogram import Histogram
 from calib.runtime.cuda.histogram import HIGHEST, NANS, NEGATED_LOWEST
+from calib.stats.histogram import Histogram
 
 
 def sortable(value):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from calib.plan.spec import FP8, INT8, Spec
+from calib.quantize.plan.spec import FP8, INT8, Spec
 from calib.runtime.cuda.array import GpuArray, tensor_of
 from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.device import Device

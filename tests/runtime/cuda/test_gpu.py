@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from calib.errors import CalibError
-from calib.model.load import load_model
-from calib.model.session import RuntimeRefusal
+from calib.graph.load import load_model
+from calib.graph.session import RuntimeRefusal
 from calib.runtime.cuda.array import GpuArray
 from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator

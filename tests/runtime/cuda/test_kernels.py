@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from calib.errors import CalibError
-from calib.histogram import Histogram
 from calib.runtime.cuda.compiler import SOURCES, find_nvcc
 from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.launch import Epilogue, Kernels
+from calib.stats.histogram import Histogram
 from tests.support import gaussian, missing
 
 

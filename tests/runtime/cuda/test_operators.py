@@ -7,8 +7,8 @@ import onnx
 import pytest
 import torch
 
-from calib.model.load import load_model
-from calib.model.ort_runner import OrtRunner
+from calib.graph.load import load_model
+from calib.graph.ort_runner import OrtRunner
 from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.cuda.operators.registry import OPERATORS
 from calib.runtime.cuda.program import Program

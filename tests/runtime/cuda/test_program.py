@@ -9,8 +9,8 @@ import torch
 
 import calib
 from calib.errors import CalibError
-from calib.model.load import load_model
-from calib.model.ort_runner import OrtRunner
+from calib.graph.load import load_model
+from calib.graph.ort_runner import OrtRunner
 from calib.runtime.cuda.check import Checks
 from calib.runtime.cuda.context import exact_arithmetic
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator

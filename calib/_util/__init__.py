@@ -1,1 +1,0 @@
-"""Plumbing that every package may use: safe files, limits, progress and text."""

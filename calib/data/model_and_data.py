@@ -1,0 +1,74 @@
+"""Opens a model together with its data, which a PyTorch module needs as the example for its export."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from calib.data.batch_stream import BatchStream, as_stream
+from calib.data.preprocess import Preprocess
+from calib.data.sources import Data
+from calib.errors import CalibError
+from calib.files import PathLike, check_writable
+from calib.graph.load import ModelLike, load_model
+from calib.graph.model import Model
+from calib.graph.plugins import Plugins
+from calib.graph.saving import save, to_proto
+from calib.graph.torch_module import TorchModule, export_module, is_module
+
+
+def model_and_stream(
+    model: ModelLike, data: BatchStream | Data, plugins: Plugins = ()
+) -> tuple[Model, BatchStream]:
+    """The stream is not yet fitted to the model's inputs. Use it in place of `data`, which may be a generator."""
+    if is_module(model):
+        batch, data = _first_batch(data)
+        model = to_proto(export_module(model, batch))
+    stream = as_stream(data)
+    return load_model(model, plugins), stream
+
+
+def to_onnx(module: TorchModule, data: BatchStream | Data, path: PathLike) -> Path:
+    """Export a PyTorch module to the same float ONNX model that `collect` and `tune` make of it.
+
+    A table names this model's tensors, so it is the one to give to `export` and to TensorRT.
+
+    Args:
+        module: A `torch.nn.Module`.
+        data: As for `collect`. Its first batch is the example input for the export.
+        path: The file to write. Weights of over 2 GB go to `path` + ".data".
+    Returns:
+        The path of the model.
+    Example:
+        calib.to_onnx(module, loader, "model.onnx")
+    """
+    if not is_module(module):
+        raise CalibError(
+            f"A {type(module).__name__} is not a torch.nn.Module, so there is nothing to export."
+        )
+    check_writable(path)
+    save(export_module(module, _first_batch(data)[0]), path)
+    return Path(path)
+
+
+def _first_batch(data: BatchStream | Data) -> tuple[Any, BatchStream | Data]:
+    """The first batch, and the data to use from now on, which still includes that batch."""
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return data, data
+    if isinstance(data, Iterable) and not isinstance(data, BatchStream | str):
+        batches = iter(data)
+        if (first := next(batches, None)) is None:
+            raise CalibError("The data is empty, and a module cannot be exported without an example.")
+        data = chain([first], batches) if isinstance(data, Iterator) else data
+        if not isinstance(first, str | os.PathLike):
+            return first, data
+    stream = as_stream(data)
+    if isinstance(stream.feeder.preprocess, Preprocess) and not stream.feeder.preprocess.size:
+        raise CalibError(
+            "A module does not say what size of image it takes. State it, as in "
+            "preprocess=calib.Preprocess.preset('imagenet', size=224)."
+        )
+    example = stream.for_inputs(())
+    example.next()
+    return example.batch, stream

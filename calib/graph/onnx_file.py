@@ -1,0 +1,126 @@
+"""Reading an ONNX file and its external weights."""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from calib import limits
+from calib.errors import CalibError
+from calib.files import PathLike, read_bytes, reading
+from calib.graph.hub_cache import follow_cache_links, weight_locations
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer. Run: git lfs pull",
+    b"PK\x03\x04": "it is a zip archive, as PyTorch checkpoints are. Export it with torch.onnx.export.",
+    b"ftrt": "it is a TensorRT engine. Give the ONNX file that it was built from.",
+    b"vtrt": "it is a TensorRT-RTX engine. Give the ONNX file that it was built from.",
+    b"TRT-": "it is a calibration table. Give the ONNX model as the first argument.",
+}
+
+
+def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
+    """The model, the SHA-256 of its file followed by its weight files, and those weight files."""
+    _refuse_unexported(Path(path))
+    data = read_bytes(path, limits.PROTOBUF_BYTES)
+    proto = _parsed(data)
+    if not proto.graph.output:
+        hints = (hint for start, hint in _LOOKALIKES.items() if data.startswith(start))
+        cause = next(hints, "it is damaged, cut off or of another kind. Export or download it again.")
+        raise CalibError(f"{path} is not an ONNX model: {cause if data else 'it is empty. Export it again.'}")
+
+    digest = hashlib.sha256(data)
+    folder = Path(path).absolute().parent
+    base, linked = follow_cache_links(proto, folder) or (folder, None)
+    model = from_proto(proto, str(path), base)
+    weight_files = tuple(sorted(linked or {Path(tensor.path) for tensor in _external_tensors(model)}))
+    for weights in weight_files:
+        with reading(weights) as file:
+            while block := file.read(2**22):
+                digest.update(block)
+    return model, digest.hexdigest(), weight_files
+
+
+def existing_weight_files(path: Path) -> set[Path]:
+    """Does not check the model, since one that is read as a table can do without its weights."""
+    locations = weight_locations(_parsed(read_bytes(path, limits.PROTOBUF_BYTES)))
+    return set(filter(os.path.isfile, {path.parent / os.fsdecode(each.value) for each in locations}))
+
+
+def _parsed(data: bytes) -> onnx.ModelProto:
+    """An empty model if `data` is none."""
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        return onnx.ModelProto()
+
+
+def _refuse_unexported(path: Path) -> None:
+    """By name, since a file of weights may be past the limit on size, and a hub name is no file at all."""
+    is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and path.suffix.lower() != ".onnx"
+    if path.suffix.lower() == ".safetensors" and os.path.exists(path):  # noqa: PTH110
+        cause, source = "holds weights without a graph", path.parent
+    elif os.path.isfile(path / "config.json"):  # noqa: PTH113
+        cause, source = "is a Hugging Face model's folder", path
+    elif is_hub_name and not os.path.exists(path.parent):  # noqa: PTH110
+        cause, source = "does not exist, and calib does not download models from Hugging Face", path
+    else:
+        return
+    command = f"optimum-cli export onnx --model {shlex.quote(str(source))} onnx/"
+    raise CalibError(f"{path} {cause}. Give an ONNX file, which you can export with: {command}")
+
+
+def from_proto(proto: onnx.ModelProto, name: str, folder: Path | None) -> ir.Model:
+    if proto.graph.sparse_initializer:
+        raise CalibError(
+            f"{name} has sparse initializers, which calib cannot read. Export it with dense weights."
+        )
+    try:
+        model = ir.from_proto(proto)
+    except Exception as error:
+        cause = error
+        while isinstance(cause.__cause__, Exception):
+            cause = cause.__cause__
+        raise CalibError(f"{name} is not a valid ONNX model ({cause}). Export it again.") from error
+    for tensor in _external_tensors(model):
+        if folder is None:
+            raise CalibError(f"{name} keeps its weights in another file. Give the model's path instead.")
+        _check_location(tensor, name, folder)
+        tensor.base_dir = folder
+    return model
+
+
+def _check_location(tensor: ir.ExternalTensor, name: str, folder: Path) -> None:
+    location = os.fspath(tensor.location)
+    target = None if "\0" in location else Path(os.path.realpath(folder / location))
+    if target is None or not target.is_relative_to(os.path.realpath(folder)):
+        raise CalibError(
+            f"{name} names the weights file '{location}', which is outside its folder and so unsafe to read. "
+            "Copy the model and its weights into one folder, as files and not links."
+        )
+    if not target.is_file():
+        raise CalibError(f"The weights file '{location}' of {name} is missing. Put it beside the model.")
+    status = target.stat()
+    if status.st_nlink > 1:
+        raise CalibError(f"The weights file '{location}' of {name} is a hard link. Replace it with a copy.")
+    if not 0 <= (tensor.offset or 0) <= status.st_size - tensor.nbytes:
+        raise CalibError(f"The weights file '{location}' of {name} is cut off. Copy or download it again.")
+
+
+def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    """Every one, wherever it hides: in bodies, in local functions, in attributes."""
+    tensors: list[object] = []
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (root, *root.subgraphs()):
+            tensors += (value.const_value for value in graph.initializers.values())
+        attributes = [each for node in root.all_nodes() for each in node.attributes.values()]
+        attributes += (each for function in model.functions.values() for each in function.attributes.values())
+        for each in attributes:
+            tensors += (each.value or ()) if each.type == ir.AttributeType.TENSORS else [each.value]
+    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))

@@ -1,0 +1,116 @@
+"""The interface of a detector's output layout, and the checks by which layouts are recognised."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from calib.graph.inputs import Feeds
+from calib.judge.boxes import Boxes, candidates
+
+# Height and width, in pixels.
+Size = tuple[int, int]
+# One sample's float outputs, and the size of its input.
+Example = tuple[Feeds, Size]
+# Corners [anchors, 4] in the input's pixels, and scores [anchors, classes].
+Anchors = tuple[np.ndarray, np.ndarray]
+
+# A head with more rows than this has one for each anchor, not for each query or detection.
+MAX_QUERIES = 1000
+# The usual three levels first; then with P6, with P2, with both, with P7, and the two of tiny models.
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (8, 16, 32, 64, 128), (16, 32))
+_SLACK = 1e-3
+
+
+class Layout(ABC):
+    """`name` is shown in reports. `needs_nms` is false where the model has removed its duplicates itself."""
+
+    name: str
+    needs_nms: bool
+
+    @abstractmethod
+    def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
+        """One sample's boxes from `confidence` up, in the input's pixels and before any NMS of calib's."""
+
+    def anchors(self, outputs: Feeds, size: Size) -> Anchors | None:
+        """Every anchor's box and scores. None where a row is not the same anchor in two models."""
+        return None
+
+
+class ScoredRows(Layout):
+    """A layout with a score for every class of every row."""
+
+    @abstractmethod
+    def rows(self, outputs: Feeds, size: Size) -> Anchors: ...
+
+    def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
+        return candidates(*self.rows(outputs, size), confidence)
+
+    def anchors(self, outputs: Feeds, size: Size) -> Anchors | None:
+        return self.rows(outputs, size) if self.needs_nms else None
+
+
+def matrix(array: np.ndarray) -> np.ndarray | None:
+    """One sample's output as rows and columns, if it has no third axis that is longer than 1."""
+    while array.ndim > 2 and 1 in array.shape:
+        array = array.squeeze(array.shape.index(1))
+    return array.astype(np.float32, copy=False) if array.ndim == 2 and array.dtype.kind == "f" else None
+
+
+def rows_of(array: np.ndarray, *, transposed: bool) -> np.ndarray:
+    rows = matrix(array)
+    assert rows is not None
+    return rows.T if transposed else rows
+
+
+def stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The finite rows of several samples."""
+    rows = np.concatenate(arrays)
+    return rows[np.isfinite(rows).all(1)]
+
+
+@lru_cache(maxsize=16)
+def grid(size: Size, anchors: int) -> np.ndarray | None:
+    """The column, row and stride of each cell, if some feature pyramid over `size` has that many cells."""
+    for strides in _STRIDES:
+        shapes = [(math.ceil(size[0] / stride), math.ceil(size[1] / stride)) for stride in strides]
+        if sum(map(math.prod, shapes)) == anchors:
+            levels = [
+                np.column_stack([*np.indices(shape).reshape(2, -1)[::-1], np.full(math.prod(shape), stride)])
+                for shape, stride in zip(shapes, strides, strict=True)
+            ]
+            return np.concatenate(levels).astype(np.float32)
+    return None
+
+
+def anchors_per_cell(size: Size, anchors: int) -> int:
+    """1 for an anchor-free head, 3 for YOLOv5's, and 0 where no pyramid fits."""
+    return next((n for n in (1, 3, 2, 4) if not anchors % n and grid(size, anchors // n) is not None), 0)
+
+
+def are_probabilities(values: np.ndarray) -> np.ndarray:
+    """For each column, whether it stays between 0 and 1."""
+    return np.asarray(((values >= -_SLACK) & (values <= 1 + _SLACK)).all(0))
+
+
+def are_corners(boxes: np.ndarray) -> bool:
+    """Whether the second point lies past the first. A size has no reason to exceed its centre so often."""
+    used = boxes[boxes.any(1)]
+    return not len(used) or bool((used[:, 2:] >= used[:, :2]).all(1).mean() >= 0.95)
+
+
+def are_sizes(boxes: np.ndarray) -> bool:
+    """Whether the last two columns can be a width and a height, unlike offsets that are yet to be decoded."""
+    return bool((boxes[:, 2:] >= -_SLACK).all(1).mean() >= 0.95)
+
+
+def are_fractions(boxes: np.ndarray) -> bool:
+    """Whether boxes are in fractions of the input, and not in pixels."""
+    used = boxes[boxes.any(1)]
+    return bool(len(used)) and bool(np.median(np.abs(used).max(1)) <= 2)
+
+
+def in_pixels(fractions: np.ndarray, size: Size) -> np.ndarray:
+    return fractions * np.array(size[::-1] * 2, np.float32)

@@ -1,1 +1,0 @@
-"""Loading an ONNX model, and running it so that any tensor can be watched."""

@@ -1,0 +1,137 @@
+"""`Int8EntropyCalibrator`: which calibrates by itself or serves as TensorRT's calibrator."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from calib.data.batch_stream import BatchStream, as_stream
+from calib.data.model_and_data import model_and_stream
+from calib.data.sources import Data
+from calib.errors import CalibError, notify
+from calib.files import PathLike, check_writable
+from calib.graph.inputs import InputSpec
+from calib.graph.load import ModelLike, load_model
+from calib.graph.model import Model
+from calib.graph.plugins import Plugins
+from calib.graph.torch_module import is_module
+from calib.quantize.parser_lines import completed, with_parser_lines
+from calib.quantize.reuse import check_reusable, warn_of_erased_scores
+from calib.runtime.tensorrt.batches import full_batches, inputs_of
+from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
+from calib.runtime.tensorrt.callbacks import algorithm_of, feeding, serving
+from calib.table.header import ENTROPY2, make_header, parse_header
+from calib.table.table import Table
+from calib.text import counted
+
+
+class Int8EntropyCalibrator:
+    """An entropy calibrator that runs by itself, or inside a TensorRT 8 to 10 build.
+
+    Args:
+        stream: A `BatchStream`, or any data that one takes. It may be None if `table_path` exists.
+        first_batch: The index of the batch to start at.
+        table_path: The calibration cache to write.
+        read_cache: Whether to use the cache at `table_path`, if it exists, instead of calibrating.
+
+    Example:
+        table = calib.Int8EntropyCalibrator(stream, table_path="model.cache").calibrate("model.onnx")
+    """
+
+    def __init__(
+        self,
+        stream: BatchStream | Data | None = None,
+        first_batch: int = 0,
+        table_path: PathLike | None = None,
+        read_cache: bool = True,
+    ) -> None:
+        self._data = stream
+        self._first_batch, self._table_path, self._read_cache = first_batch, table_path, read_cache
+        self._model: Model | None = None
+
+    def calibrate(
+        self, model: ModelLike, *, plugins: Plugins = (), quantize_head: bool = False, **options: Any
+    ) -> Table:
+        """Returns the entropy table of `model`. This needs neither TensorRT nor a GPU.
+
+        Args:
+            model: A float ONNX model or its path, or a `torch.nn.Module`.
+            plugins: References for the model's plugin nodes, as functions or files.
+            quantize_head: Whether a detector's output head gets scales too, which can round its scores to zero.
+            options: Further arguments of `collect`, such as `device`.
+        """
+        # Imported late, since serving a table does not need it.
+        from calib.stats.counting.collect import collect
+
+        if is_module(model) and self._data is not None:
+            model, self._data = model_and_stream(model, self._data, plugins)
+        self._model = load_model(model, plugins)
+        if (table := self._existing_table(self._model)) is not None:
+            return table
+        stream = self._fresh_stream(self._model.inputs, self._model)
+        statistics = collect(self._model, stream, **options)
+        table = completed(statistics.table("entropy", quantize_head=quantize_head), self._model)
+        self._save(table)
+        return table
+
+    def tensorrt(self, model: Any = None, *, algorithm: str | None = None) -> Any:
+        """Returns a calibrator for `config.int8_calibrator`. Build inside `with` it, so that errors are raised.
+
+        Args:
+            model: An ONNX model or an `INetworkDefinition`, which gives the batches their shape and type.
+                The default is the model that was last calibrated.
+            algorithm: entropy2, entropy or minmax. The default is that of the existing table, or entropy2.
+        """
+        trt = import_tensorrt("Int8EntropyCalibrator.tensorrt()")
+        if not (release := release_of(trt)).takes_tables:
+            raise CalibError(
+                f"{release} has no calibrators, and takes INT8 only as Q/DQ nodes. Make the table with "
+                "calibrate(model), then parse the model that calib.export(model, table, 'q.onnx') writes; "
+                "or run `calib build MODEL TABLE -o ENGINE`."
+            )
+        if algorithm is not None:
+            algorithm = parse_header(make_header(algorithm=algorithm)).algorithm
+        loaded, inputs = self._model_and_inputs(model)
+        if (table := self._existing_table(loaded)) is not None:
+            complete = with_parser_lines(table, model) if hasattr(model, "get_layer") else table
+            return serving(trt, complete, algorithm or algorithm_of(table))
+        batches = partial(full_batches, self._fresh_stream(inputs, loaded))
+        return feeding(trt, batches, self._save, algorithm or ENTROPY2)
+
+    def _model_and_inputs(self, given: Any) -> tuple[Model | None, tuple[InputSpec, ...]]:
+        if hasattr(given, "get_input"):
+            return None, inputs_of(given)
+        model = self._model if given is None else load_model(given)
+        return model, () if model is None else model.inputs
+
+    def _existing_table(self, model: Model | None) -> Table | None:
+        if not (self._read_cache and self._table_path and Path(self._table_path).exists()):
+            return None
+        table = Table.read(self._table_path)
+        check_reusable(table, model, "Choose another table_path, or pass read_cache=False to replace it.")
+        if model is not None:
+            warn_of_erased_scores(table, model)
+        notify(
+            f"Reusing {self._table_path}, with {counted(len(table), 'tensor')}, and reading no data. "
+            "Pass read_cache=False to calibrate again."
+        )
+        return table
+
+    def _fresh_stream(self, inputs: tuple[InputSpec, ...], model: Model | None) -> BatchStream:
+        """A copy, so that the caller's stream stays where it is. Raises if the table could not be written."""
+        if self._data is None:
+            if self._read_cache and self._table_path:
+                raise CalibError(
+                    f"{self._table_path}: no such file. Check the path, or give a stream to make it from."
+                )
+            raise CalibError(
+                "There is nothing to calibrate on. Give a stream, or an existing table with read_cache."
+            )
+        check_writable(self._table_path, inputs=(model.path,) if model and model.path else ())
+        self._data = as_stream(self._data)  # Only now: opening a generator takes its first batch.
+        stream = self._data.for_inputs(inputs)
+        stream.reset(self._first_batch or stream.first_batch)
+        return stream
+
+    def _save(self, table: Table) -> None:
+        if self._table_path is not None:
+            table.write(self._table_path)

@@ -1,0 +1,55 @@
+"""Table entries for the tensors that TensorRT's ONNX parser adds, such as the two reshapes around a Conv1d.
+
+Their names hold counters that differ from version to version, so only that version's parser knows them.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from calib.audit.names import is_builder_made
+from calib.audit.rules.graph import wrapped_layers
+from calib.errors import CalibError, notify
+from calib.graph.model import Model
+from calib.graph.saving import save
+from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
+from calib.table.header import parse_header, parse_version
+from calib.table.table import Table
+from calib.text import counted
+from calib.trt.network import parsed
+
+_RESHAPING = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE")
+
+
+def with_parser_lines(table: Table, network: Any) -> Table:
+    """`table`, with a line for each parser-made tensor that only reshapes a tensor that has a line."""
+    scales = dict(table.items())
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.type.name in _RESHAPING and is_builder_made(layer.name):
+            source, result = layer.get_input(0).name, layer.get_output(0).name
+            if source in scales and is_builder_made(result):
+                scales.setdefault(result, scales[source])
+            # The parser gives the node's name to its last tensor, so the one before it is the parser's own.
+            elif result in scales and not is_builder_made(result):
+                scales.setdefault(source, scales[result])
+    return Table(scales, table.header) if len(scales) > len(table) else table
+
+
+def completed(table: Table, model: Model) -> Table:
+    """`table` with the parser's lines, if a layer needs them and the TensorRT of its header is installed."""
+    if not (layers := wrapped_layers(table, model)):
+        return table
+    with suppress(CalibError), TemporaryDirectory(prefix="calib-") as folder:
+        trt = import_tensorrt("The parser's lines", rtx=False)
+        if parse_header(table.header).version == parse_version(release_of(trt).version):
+            if model.path is None:
+                save(model.ir, Path(folder, "model.onnx"))
+            with parsed(trt, model.path or Path(folder, "model.onnx"), model.name) as (_, network):
+                return with_parser_lines(table, network)
+    notify(
+        f"{model.name} has {counted(len(layers), '1-D convolution')}, around which TensorRT's parser adds "
+        "tensors whose names depend on its version, so the table has no scales for them. `calib build` adds "
+        "those; with trtexec, these layers may run in float."
+    )
+    return table
