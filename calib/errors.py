@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from types import FrameType
 
+# The command line sets this, so that messages name its flags in place of Python's arguments.
+speaks_in_flags = False
+
 
 class CalibError(Exception):
     """An error that the user can fix. Its message names the file, the cause and the remedy."""
@@ -35,3 +38,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no choice comes close."""
     nearest = get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def option(name: str) -> str:
+    """An argument such as `max_drop`, as the user would type it: in Python, or as a flag."""
+    return f"--{name.replace('_', '-')}" if speaks_in_flags else name

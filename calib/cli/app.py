@@ -14,7 +14,7 @@ from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 
-from calib import __version__
+from calib import __version__, errors
 from calib.cli.output import complain, discard, say
 from calib.cli.with_recipe import CommandWithRecipe
 from calib.errors import CalibError, CalibWarning
@@ -42,6 +42,7 @@ def invoke(arguments: Sequence[str]) -> NoReturn:
     notices = _Notices()
     logging.getLogger("calib").addHandler(notices)
     logging.getLogger("calib").setLevel(logging.INFO)
+    errors.speaks_in_flags = True
     try:
         with warnings.catch_warnings(), redirect_stdout(_stream_for_results(arguments)):
             warnings.simplefilter("default", CalibWarning)
@@ -68,6 +69,7 @@ def invoke(arguments: Sequence[str]) -> NoReturn:
             traceback.print_exc()
             complain("error", "This is a bug in calib. Please report it, with the lines above.")
     finally:
+        errors.speaks_in_flags = False
         logging.getLogger("calib").removeHandler(notices)
         logging.getLogger("calib").setLevel(logging.NOTSET)
     sys.exit(_ERROR)
