@@ -44,6 +44,19 @@ def read_bytes(path: PathLike, limit: int = limits.TEXT_BYTES) -> bytes:
     raise _too_large(path, limit)
 
 
+def is_onnx_file(path: PathLike) -> bool:
+    """An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
+    return first_bytes(path, 1) == b"\x08"
+
+
+def first_bytes(path: PathLike, count: int) -> bytes:
+    """A file's first bytes. A pipe can be read only once, so it has none."""
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where a folder is unreadable)
+        return b""
+    with reading(path) as file:
+        return file.read(count)
+
+
 def decode_text(data: bytes) -> str:
     """Text in UTF-8 or, as Windows saves it, UTF-16. Other bytes survive as surrogate escapes."""
     return data.decode(*_codec(data))

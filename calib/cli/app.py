@@ -14,10 +14,11 @@ from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 
-from calib import __version__, errors
+from calib import errors
 from calib.cli.output import complain, discard, say
 from calib.cli.with_recipe import CommandWithRecipe
 from calib.errors import CalibError, CalibWarning
+from calib.version import __version__
 
 # Each is a module in this package, with a function `command` and a string `EXAMPLE`.
 COMMANDS = {

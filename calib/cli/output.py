@@ -24,7 +24,18 @@ class Format(str, Enum):
     json = "json"
 
 
+class ResultFormat(str, Enum):
+    """For the commands that measure a result, which a pull request may show."""
+
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+
+
 FormatOption = Annotated[Format, typer.Option("--format", help="The format in which to print the result.")]
+ResultFormatOption = Annotated[
+    ResultFormat, typer.Option("--format", help="The format in which to print the result.")
+]
 ReportOption = Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")]
 
 

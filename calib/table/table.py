@@ -1,16 +1,18 @@
 """`Table`: the scale of every tensor, and the header that names a TensorRT version and calibrator."""
 
 import os
-from collections.abc import ItemsView, Iterator, Mapping, Sequence
+from collections.abc import Collection, ItemsView, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calib.errors import CalibError, notify
-from calib.files import PathLike, read_bytes, reading, write_bytes
+from calib.files import PathLike, first_bytes, is_onnx_file, read_bytes
+from calib.outputs import Kind, write_file
 from calib.table.formats import tensorrt
 from calib.table.formats.contents import Contents
-from calib.table.formats.detect import read_any, size_limit, writer_for
+from calib.table.formats.detect import has_signature, read_any, size_limit, writer_for
 from calib.table.header import DEFAULT_VERSION, LEGACY, dotted, make_header, parse_header
 from calib.table.scale import float32, is_usable, range_of, scale_of, to_hex
 from calib.text import counted, notebook_html, some
@@ -92,7 +94,7 @@ class Table(Mapping[str, float]):
 
     def write(self, path: PathLike, format: str = "tensorrt") -> None:
         """Write `path` atomically. `format` is tensorrt, json, csv, ranges, ort-json, ort-cache or ort-flatbuffers."""
-        write_bytes(path, self.to_bytes(format))
+        write_table(path, self.to_bytes(format), self)
 
     def with_header(self, trt_version: str | None = None, algorithm: str | None = None) -> "Table":
         """Returns a copy with another `trt_version`, such as "8.6.1", or `algorithm`, such as "minmax"."""
@@ -168,17 +170,24 @@ def origin_of(table: Table) -> Origin:
     return table._origin
 
 
-def is_onnx_file(path: PathLike) -> bool:
-    """An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
-    return first_bytes(path, 1) == b"\x08"
+def _is_table(path: Path) -> bool:
+    return has_signature(first_bytes(path, 1024))
 
 
-def first_bytes(path: PathLike, count: int) -> bytes:
-    """A file's first bytes. A pipe can be read only once, so it has none."""
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where a folder is unreadable)
-        return b""
-    with reading(path) as file:
-        return file.read(count)
+TABLE = Kind("table", _is_table)
+
+
+def write_table(path: PathLike, data: bytes, names: Collection[str]) -> None:
+    """A list of labels can read as a table of ranges, so a file of that form must share a tensor to be replaced."""
+
+    def is_earlier_table(old: Path) -> bool:
+        with suppress(CalibError):
+            return _is_table(old) or (
+                not is_onnx_file(old) and any(name in names for name in Table.read(old))
+            )
+        return False
+
+    write_file(path, data, Kind(TABLE.name, is_earlier_table))
 
 
 def _repeats(contents: Contents) -> dict[str, list[float]]:

@@ -39,6 +39,15 @@ _MISTAKEN_FILES = {
 }
 _JSON = re.compile(r'[\s\ufeff]*\{\s*("|\}|\Z)')
 _CACHE_LINE = re.compile(r": [0-9a-fA-F]{8}\Z")
+_SIGNATURE = re.compile(r'TRT-\d+-\w+|\{\s*("header":\s*"TRT-|"CLS":\s*"TensorsData")|name.hex.scale.range')
+
+
+def has_signature(head: bytes) -> bool:
+    """Whether a file starts as only a table does, even if the rest of it is damaged."""
+    text = decode_text(head).lstrip()
+    first, _, rest = text.partition("\n")
+    is_legacy_cache = is_header(first.strip()) and _CACHE_LINE.search(rest.partition("\n")[0].rstrip())
+    return bool(_SIGNATURE.match(text) or is_legacy_cache)
 
 
 def writer_for(format: str) -> Writer:
