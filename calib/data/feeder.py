@@ -9,25 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.data.image_input import ImageInput, image_input
+from calib.data.image_input import ImageInput, frame_stated_in, settled
 from calib.data.images import Pixels
-from calib.data.preprocess import Preprocess
+from calib.data.preprocess import Given, Preprocess, how_to_give_preprocessing
 from calib.data.resize import Geometry, resized, with_channels
 from calib.data.sample import Sample
 from calib.data.splitting import LABELS_KEY, keys_for, lacks_batch_axis
-from calib.errors import CalibError, warn
+from calib.errors import CalibError, option, warn
 from calib.graph.inputs import Feeds, InputSpec, fixed_batch
 from calib.text import some
 from calib.usercode import FAILURES, describe_failure
 
-# Hugging Face detectors take this beside the image: ones, where no image is padded to fit a batch.
-_PIXEL_MASK = "pixel_mask"
 _WITHOUT_MODEL = InputSpec("input", np.dtype(np.float32), None)
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """One sample's inputs, with a batch axis of 1 where the model has one. `geometry` is that of calib's resizing."""
+    """One sample's inputs, with a batch axis of 1 where the model has one.
+
+    `geometry` says where the image lies in the frame of the model's boxes. That frame is the input, unless a second
+    input makes the model scale its boxes to the original.
+    """
 
     sample: Sample
     feeds: Feeds
@@ -41,19 +43,33 @@ class Decoded:
 
 @dataclass(frozen=True)
 class Feeder:
-    """Without `inputs`, images come out as float32 NCHW, and arrays as they are."""
+    """`given` is the user's preprocessing. Without `inputs`, images come out as float32 NCHW, and arrays as they are."""
 
-    preprocess: Preprocess | Callable[..., Any] | None
+    given: Given | None
     inputs: tuple[InputSpec, ...] = ()
+
+    @cached_property
+    def preprocess(self) -> Preprocess | Callable[..., Any] | None:
+        """What is done to an image: the user's preprocessing, completed by what the model states."""
+        return self.given if callable(self.given) else settled(self.given, self.inputs)
+
+    def check(self) -> None:
+        """Raise now if images cannot be fed, or it would look like one bad sample."""
+        if not callable(self.preprocess):
+            _ = self.image
 
     def decode(self, sample: Sample) -> Decoded:
         content = sample.load()
         if isinstance(content, dict):
-            return Decoded(sample, self._conformed(content, sample.name))
-        if not isinstance(self.preprocess, Preprocess):
-            return Decoded(sample, self._conformed(self._by_function(content, sample.name), sample.name))
-        geometry = self._geometry((content.shape[0], content.shape[1]))
-        return Decoded(sample, self.normalised(self._fitted(content)), geometry)
+            feeds = self._conformed(content, sample.name)
+            return Decoded(sample, feeds, frame_stated_in(feeds, None))
+        original = (content.shape[0], content.shape[1])
+        if callable(self.preprocess):
+            feeds = self._conformed(self._by_function(content, sample.name), sample.name)
+            return Decoded(sample, feeds, frame_stated_in(feeds, original))
+        geometry = self._geometry(original)
+        feeds = self.normalised(self._fitted(content)) | self.image.described(geometry)
+        return Decoded(sample, feeds, self.image.frame_of_boxes(geometry))
 
     def feeds(self, sample: Sample) -> Feeds:
         return self.decode(sample).feeds
@@ -79,19 +95,15 @@ class Feeder:
         array = planes.transpose(1, 2, 0) if image.axes.endswith("C") else planes
         if image.axes in ("NCHW", "NHWC"):
             array = array[np.newaxis]
-        feeds = {image.spec.name: np.ascontiguousarray(array, image.spec.dtype)}
-        for spec in self.inputs:
-            if spec.name == _PIXEL_MASK:
-                stated = (spec.shape or (None,) * 3)[1:]
-                sizes = (size or own for size, own in zip(stated, pixels.shape, strict=False))
-                feeds[spec.name] = np.ones((1, *sizes), spec.dtype)
-        return feeds
+        return {image.spec.name: np.ascontiguousarray(array, image.spec.dtype)}
 
     @cached_property
     def image(self) -> ImageInput:
         """The input that takes the image. Raises if the preprocessing cannot make it."""
-        specs = [spec for spec in self.inputs if spec.name != _PIXEL_MASK]
-        return image_input(specs or [_WITHOUT_MODEL], self._settings)
+        preprocess = self._settings
+        image = ImageInput.among(self.inputs or [_WITHOUT_MODEL])
+        image.check(preprocess, is_of_a_model=bool(self.inputs))
+        return image
 
     def pass_size(self, example: Sample | None) -> int | None:
         """How many samples the model requires per run. It is 1 where a sample is a whole input, as in CHW."""
@@ -106,7 +118,11 @@ class Feeder:
 
     @property
     def _settings(self) -> Preprocess:
-        assert isinstance(self.preprocess, Preprocess)
+        if not isinstance(self.preprocess, Preprocess):
+            raise CalibError(
+                "The images need preprocessing, which the model does not state and which cannot be guessed safely. "
+                + how_to_give_preprocessing()
+            )
         return self.preprocess
 
     def _fitted(self, pixels: Pixels) -> Pixels:
@@ -122,8 +138,6 @@ class Feeder:
         settings, height, width = self._settings, self.image.size_of("H"), self.image.size_of("W")
         if not (settings.size or height or width):
             return Geometry.of(original, original, "stretch")
-        if settings.resize == "fit" and height and width:
-            return Geometry.of(original, (height, width), "letterbox-corner")
         size = settings.size or (height or original[0], width or original[1])
         return Geometry.of(original, size, settings.resize, settings.crop_fraction, settings.round_down)
 
@@ -159,7 +173,9 @@ def _as_input(array: NDArray[Any], spec: InputSpec, inputs: tuple[InputSpec, ...
     if lacks_batch_axis(array.shape, spec, inputs):
         array = array[np.newaxis]
     if array.dtype.kind == "f" and np.isnan(array).any():
-        raise CalibError(f"holds NaN for the input '{spec.name}'. Fix the data, or pass --skip-bad.")
+        raise CalibError(
+            f"holds NaN for the input '{spec.name}'. Fix the data, or pass {option('skip_bad')}."
+        )
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(spec.dtype, order="C", copy=False)
     if cast is not array:

@@ -1,14 +1,15 @@
 """How an image becomes a model's input: its geometry, then `(x / divide - mean) / std`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from calib.data.configs.read import read_config
 from calib.data.resize import INTERPOLATIONS, OPENCV_BILINEAR, RESIZES
-from calib.errors import CalibError, did_you_mean, warn
+from calib import errors
+from calib.errors import CalibError, did_you_mean, option, warn
 from calib.files import PathLike
 
 Numbers = float | Sequence[float]
@@ -79,7 +80,7 @@ class Preprocess:
             raise CalibError(
                 f"There is no preset '{name}'. Choose {PRESET_HELP}.{did_you_mean(name, PRESETS)}"
             )
-        return cls(**PRESETS[name])._changed(changes)
+        return cls(**PRESETS[name]).changed(changes)
 
     @classmethod
     def read(cls, path: PathLike, **changes: Any) -> "Preprocess":
@@ -89,7 +90,7 @@ class Preprocess:
             stated = cls(**settings)
         except CalibError as error:
             raise CalibError(f"{path}: {error}") from None
-        return stated._changed(changes)
+        return stated.changed(changes)
 
     def __str__(self) -> str:
         formula = "(x / {} - {}) / {}".format(*(",".join(f"{n:.7g}" for n in each) for each in self.numbers))
@@ -106,21 +107,26 @@ class Preprocess:
         """`divide`, `mean` and `std`, each as a tuple."""
         return tuple(_channels(name, getattr(self, name)) for name in ("divide", "mean", "std"))
 
-    def _changed(self, changes: dict[str, Any]) -> "Preprocess":
+    def changed(self, changes: Mapping[str, Any]) -> "Preprocess":
+        known = [field.name for field in fields(self)]
+        if unknown := next((name for name in changes if name not in known), None):
+            raise CalibError(f"A preprocessing has no '{unknown}'.{did_you_mean(str(unknown), known)}")
         if changes.get("bgr", self.bgr) != self.bgr:  # Each colour keeps its own numbers.
             divide, mean, std = (each[::-1] for each in self.numbers)
-            changes = {"divide": divide, "mean": mean, "std": std} | changes
+            changes = {"divide": divide, "mean": mean, "std": std, **changes}
         if changes.get("resize", self.resize) != self.resize:
-            changes = {"crop_fraction": 1} | changes
+            changes = {"crop_fraction": 1, "size": None if self.resize == "fit" else self.size, **changes}
         return replace(self, **changes)
 
 
-PreprocessLike = Preprocess | PathLike | Callable[..., Any]
+# A mapping holds changes to the preprocessing that the model states.
+Given = Preprocess | Mapping[str, Any] | Callable[..., Any]
+PreprocessLike = Given | PathLike
 
 
-def as_preprocess(given: PreprocessLike) -> Preprocess | Callable[..., Any]:
+def as_preprocess(given: PreprocessLike) -> Given:
     """A string is a preset's name, or else the path of a config file."""
-    if not isinstance(given, Preprocess) and not callable(given):
+    if not isinstance(given, Preprocess | Mapping) and not callable(given):
         is_path = not isinstance(given, str) or (given not in PRESETS and bool(Path(given).suffix))
         given = Preprocess.read(given) if is_path else Preprocess.preset(str(given))
     if isinstance(given, Preprocess):
@@ -128,17 +134,23 @@ def as_preprocess(given: PreprocessLike) -> Preprocess | Callable[..., Any]:
     return given
 
 
+def how_to_give_preprocessing() -> str:
+    if errors.speaks_in_flags:
+        return f"Choose --preset {PRESET_HELP}; or give --divide, --mean and --std; or --preprocess."
+    return f"As preprocess, give {PRESET_HELP}; or a config file, a calib.Preprocess or a function."
+
+
 def _warn_of_mixed_units(preprocess: Preprocess) -> None:
     divide, mean, std = (max(map(abs, each)) for each in preprocess.numbers)
     if divide > 100 and max(mean, std) > 10:
         warn(
             f"The preprocessing looks like mixed units: pixels are divided by {divide:g} first, but a mean of "
-            f"{mean:g} and deviation of {std:g} suit 0-255. Pass --divide 1, or give both on the 0-1 scale."
+            f"{mean:g} and deviation of {std:g} suit 0-255. Set {option('divide')} to 1, or give both on the 0-1 scale."
         )
     elif divide == 1 and 0 < mean < 1 and std <= 1:
         warn(
             f"The preprocessing looks like mixed units: pixels stay at 0-255, but a mean of {mean:g} suits 0-1. "
-            "Pass --divide 255."
+            f"Set {option('divide')} to 255."
         )
 
 

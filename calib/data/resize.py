@@ -68,6 +68,16 @@ class Geometry:
         offset = ((rows - down) // 2, (columns - across) // 2) if mode == "letterbox" else (0, 0)
         return cls(original, (down, across), offset, size)
 
+    @property
+    def factors(self) -> tuple[float, float]:
+        return self.scaled[0] / self.original[0], self.scaled[1] / self.original[1]
+
+    def unscaled(self) -> "Geometry":
+        """The same placement, measured in the original's pixels."""
+        down, across = self.factors
+        offset, canvas = ((round(y / down), round(x / across)) for y, x in (self.offset, self.canvas))
+        return Geometry(self.original, self.original, offset, canvas)
+
 
 def _floor(length: float) -> int:
     """Round down, without losing a pixel to floating-point error."""

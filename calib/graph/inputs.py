@@ -1,6 +1,6 @@
 """What a model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,16 @@ Feeds = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input. A free dimension is None, and so is a shape that the model does not state."""
+    """One input. A free dimension is None, and so is a shape that the model does not state.
+
+    `metadata` is the model's, where an exporter may have noted how the input is prepared.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
     first_axis: "FirstAxis" = field(default="unknown", compare=False)
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"'{self.name}' ({self.dtype}, {shape_text(self.shape)})"

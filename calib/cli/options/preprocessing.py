@@ -15,7 +15,9 @@ _flag = flags_of("Preprocessing")
 
 @dataclass(frozen=True)
 class PreprocessingOptions:
-    preset: str | None = _flag("A standard preprocessing: ssd, imagenet, yolo, unit (0-1) or raw (0-255).")
+    preset: str | None = _flag(
+        "ssd, imagenet, yolo, unit (0-1) or raw (0-255). Default: what an Ultralytics model states."
+    )
     divide: str | None = _flag("Pixels become (x / divide - mean) / std. Default: 255.", metavar="N")
     mean: str | None = _flag("The mean to subtract: one number, or one per channel.", metavar="N[,N,N]")
     std: str | None = _flag("The standard deviation: one number, or one per channel.", metavar="N[,N,N]")
@@ -46,8 +48,8 @@ class PreprocessingOptions:
             return Preprocess.read(self.preprocess, **changes)
         if self.preset:
             return Preprocess.preset(self.preset.lower(), **changes)
-        # A size or a channel order does not imply a normalisation, which is never guessed.
-        return Preprocess(**changes) if numbers else None
+        # A size or a channel order does not imply a normalisation, so the model must state one.
+        return Preprocess(**changes) if numbers else changes or None
 
 
 def _numbers(flag: str, text: str) -> list[float]:

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from calib.data.configs.settings import Settings, refuse_unknown
+from calib.data.configs import Settings, refuse_unknown
 from calib.data.resize import OPENCV_BILINEAR
 from calib.errors import notify, warn
 from calib.files import PathLike

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from calib.data.configs.settings import Settings, centre_crop, refuse_unknown
+from calib.data.configs import Settings, centre_crop, refuse_unknown
 from calib.text import some
 
 _DEFAULTS: Settings = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255}

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from calib.data.configs import deepstream, hugging_face, timm
-from calib.data.configs.settings import Settings
+from calib.data.configs import Settings
 from calib.errors import CalibError
 from calib.files import PathLike, decode_text, read_bytes
 

@@ -1,6 +1,6 @@
 """timm's `pretrained_cfg`, as its evaluation transform follows it."""
 
-from calib.data.configs.settings import Settings, centre_crop, refuse_unknown
+from calib.data.configs import Settings, centre_crop, refuse_unknown
 
 _DEFAULTS: Settings = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}
 _MODES = {"center": "crop", "squash": "stretch"}
