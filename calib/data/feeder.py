@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from calib.data.image_input import ImageInput, frame_stated_in, settled
 from calib.data.images import Pixels
-from calib.data.preprocess import Given, Preprocess, how_to_give_preprocessing
+from calib.data.preprocess import PRESET_HELP, Given, Preprocess
 from calib.data.resize import Geometry, resized, with_channels
 from calib.data.sample import Sample
 from calib.data.splitting import LABELS_KEY, keys_for, lacks_batch_axis
@@ -43,7 +43,7 @@ class Decoded:
 
 @dataclass(frozen=True)
 class Feeder:
-    """`given` is the user's preprocessing. Without `inputs`, images come out as float32 NCHW, and arrays as they are."""
+    """`given` is the user's preprocessing. Without `inputs`, images become float32 NCHW, and arrays stay as given."""
 
     given: Given | None
     inputs: tuple[InputSpec, ...] = ()
@@ -121,7 +121,8 @@ class Feeder:
         if not isinstance(self.preprocess, Preprocess):
             raise CalibError(
                 "The images need preprocessing, which the model does not state and which cannot be guessed safely. "
-                + how_to_give_preprocessing()
+                f"Choose {option('preset')} {PRESET_HELP}; or give {option('divide')}, {option('mean')} and "
+                f"{option('std')}; or give a config file or a function as {option('preprocess')}."
             )
         return self.preprocess
 

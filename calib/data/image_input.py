@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from calib import errors
 from calib.data.configs.ultralytics import Stated
 from calib.data.preprocess import Preprocess
 from calib.data.resize import Geometry
@@ -86,10 +85,10 @@ class ImageInput:
             if (divide, std) != ((1,), (1,)) or not all(
                 m.is_integer() and lowest <= -m <= highest - 255 for m in mean
             ):
-                shift = f", with a {option('mean')} of 128" if highest < 255 else ""
+                shift = f" with {option('mean')} 128" if highest < 255 else ""
                 raise CalibError(
                     f"The input {spec} takes integers, and the preprocessed pixels would not fit. "
-                    f"Use the preset raw{shift}."
+                    f"Use {option('preset')} raw{shift}."
                 )
         fixed = (self.size_of("H"), self.size_of("W"))
         if preprocess.size is None:
@@ -100,7 +99,7 @@ class ImageInput:
             ):
                 raise CalibError(
                     f"The input {spec} takes any size, so the preprocessing has no size to {preprocess.resize} to. "
-                    f"Give the size at which the model will run, as in {size_example()}."
+                    f"Give it the {option('size')} at which the model will run."
                 )
         elif preprocess.resize != "fit" and not self.spec.accepts(self._shape_at(preprocess.size)):
             raise CalibError(
@@ -151,10 +150,6 @@ def frame_stated_in(feeds: Feeds, original: tuple[int, int] | None) -> Geometry 
         rows, columns = ([image.size_of("H"), image.size_of("W")] / sizes[_SCALE_FACTOR]).tolist()
     frame = (max(1, round(rows)), max(1, round(columns)))
     return Geometry.of(original or frame, frame, "stretch")
-
-
-def size_example() -> str:
-    return "--size 480x640" if errors.speaks_in_flags else "calib.Preprocess.preset('yolo', size=(480, 640))"
 
 
 def _image_among(inputs: Sequence[InputSpec]) -> ImageInput | None:

@@ -2,7 +2,6 @@
 
 import struct
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from calib.data import netpbm
-from calib.data.other_kinds import kind_of
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.files import PathLike, reading
 
 Pixels = NDArray[Any]
@@ -45,14 +43,14 @@ def read_image(path: PathLike, name: str) -> Pixels:
         except (CalibError, MemoryError):
             raise
         except UnidentifiedImageError:
-            file.seek(0)
-            unknown = "is not an image in a known format. Replace it, or pass --skip-bad."
-            raise CalibError(f"{name} {kind_of(Path(path), file.read(64)) or unknown}") from None
+            raise CalibError(
+                f"{name} is not an image in a known format. Convert it to PNG or JPEG, or pass {option('skip_bad')}."
+            ) from None
         except Image.DecompressionBombError as error:
             raise CalibError(f"{name} is above the limit on pixels ({error}) Shrink or tile it.") from error
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise CalibError(
-                f"{name} is damaged or cut off ({error}). Replace it, or pass --skip-bad."
+                f"{name} is damaged or cut off ({error}). Replace it, or pass {option('skip_bad')}."
             ) from error
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from calib.data.configs.read import read_config
 from calib.data.resize import INTERPOLATIONS, OPENCV_BILINEAR, RESIZES
-from calib import errors
 from calib.errors import CalibError, did_you_mean, option, warn
 from calib.files import PathLike
 
@@ -132,12 +131,6 @@ def as_preprocess(given: PreprocessLike) -> Given:
     if isinstance(given, Preprocess):
         _warn_of_mixed_units(given)
     return given
-
-
-def how_to_give_preprocessing() -> str:
-    if errors.speaks_in_flags:
-        return f"Choose --preset {PRESET_HELP}; or give --divide, --mean and --std; or --preprocess."
-    return f"As preprocess, give {PRESET_HELP}; or a config file, a calib.Preprocess or a function."
 
 
 def _warn_of_mixed_units(preprocess: Preprocess) -> None:

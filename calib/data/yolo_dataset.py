@@ -11,7 +11,7 @@ from typing import Any
 from calib.data.base import Source
 from calib.data.listing import Files
 from calib.data.sample import Sample
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.files import PathLike, decode_text, read_bytes
 
 DATASET_SUFFIXES = (".yaml", ".yml")
@@ -38,7 +38,7 @@ class YoloDataset:
         if not (isinstance(settings, dict) and settings.keys() & {"train", "val", "validation"}):
             raise CalibError(
                 f"{path} has neither 'train' nor 'val', so it is not an Ultralytics dataset file. "
-                "If it describes the preprocessing, give it to --preprocess."
+                f"If it describes the preprocessing, give it as {option('preprocess')}."
             )
         settings.setdefault("val", settings.get("validation"))
         return cls(path, _class_names(settings.get("names") or [], path), settings, datadirs)
@@ -66,11 +66,11 @@ class YoloDataset:
             return place
         raise CalibError(
             f"{self.path}: the images of '{split}' are not at {' or '.join(map(str, places))}. "
-            "Fix 'path' there, or name the folder that holds the dataset with --datadir."
+            f"Fix 'path' there, or name the folder that holds the dataset with {option('datadir')}."
         )
 
     def _roots(self) -> list[Path]:
-        """`--datadir` stands for Ultralytics' `datasets_dir`. A `path` that does not exist is assumed to have moved."""
+        """`datadir` stands for Ultralytics' `datasets_dir`. A `path` that does not exist is assumed to have moved."""
         beside, given = self.path.parent, list(map(Path, self.datadirs))
         root = self.settings.get("path")
         if not (root and isinstance(root, str)):

@@ -85,7 +85,7 @@ def test_mixed_units_get_a_warning(flat, preprocess):
     ("preprocess", "shape", "dtype", "message"),
     [
         ("imagnet", (1, 3, 8, 8), np.float32, "Did you mean 'imagenet'"),
-        ("ssd", (1, 8, 8, 3), np.uint8, "--preset raw"),
+        ("ssd", (1, 8, 8, 3), np.uint8, "preset raw"),
         ("imagenet", (1, 1, 8, 8), np.float32, "is grey"),
         ("unit", (1, 784), np.float32, "not one grey or colour image"),
         (Preprocess(size=(4, 4)), (1, 3, 8, 8), np.float32, "makes images of 4x4"),
@@ -116,7 +116,7 @@ def test_an_int8_input_takes_shifted_pixels_and_never_wraps(flat):
         -77,
         -128,
     ]
-    with pytest.raises(CalibError, match="--preset raw --mean 128"):
+    with pytest.raises(CalibError, match="preset raw with mean 128"):
         fed(flat, "raw", (1, 8, 8, 3), np.int8)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from calib.data.configs import Settings, refuse_unknown
 from calib.data.resize import OPENCV_BILINEAR
-from calib.errors import notify, warn
+from calib.errors import notify, option, warn
 from calib.files import PathLike
 from calib.text import some
 
@@ -121,7 +121,7 @@ def _geometry(properties: Group, path: PathLike) -> Settings:
     if 2 <= number <= 5:
         warn(
             f"{path}: 'scaling-filter' {number} depends on the hardware, and calib's nearest match is "
-            f"{FILTERS[number]}. Choose another with --interpolation."
+            f"{FILTERS[number]}. Choose another with {option('interpolation')}."
         )
     return {"resize": resize, "interpolation": FILTERS[number]}
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import yaml
 
-from calib.data.configs import deepstream, hugging_face, timm
-from calib.data.configs import Settings
-from calib.errors import CalibError
+from calib.data.configs import Settings, deepstream, hugging_face, timm
+from calib.errors import CalibError, option
 from calib.files import PathLike, decode_text, read_bytes
 
 # timm's JSON can describe 21,000 classes. DeepStream's files are small, and their parsers slow.
@@ -31,8 +30,8 @@ def read_config(path: PathLike) -> Settings:
         cause = " ".join(cause.replace('in "<unicode string>",', "at").split())[:_CAUSE_CHARACTERS]
         raise CalibError(
             f"{path} cannot be used for preprocessing: {cause}{'' if cause.endswith(('.', '?')) else '.'} "
-            "Without a config, give --divide, --mean and --std, or name a function or a Hugging Face processor "
-            "of your own with --preprocess file.py:name."
+            f"Without a config, give {option('divide')}, {option('mean')} and {option('std')}, or give a function "
+            f"or a Hugging Face processor of your own as {option('preprocess')}."
         ) from error
 
 
