@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from calib.errors import CalibError
-from calib.table.scale import is_usable, range_of
 from calib.table.table import Table, origin_of
 
 if TYPE_CHECKING:
@@ -64,18 +63,3 @@ class Context:
                     f"{origin_of(tables[0]).source or 'The table'} shares no tensor with the {what}. "
                     f"Give the {what} that it was made from."
                 )
-
-    def fused(self) -> set[str]:
-        """The tensors whose scales TensorRT never applies, as far as the statistics tell."""
-        from calib.audit.range_effects import fused_tensors
-
-        return fused_tensors(self.statistics) if self.statistics else set()
-
-    def effect(self, name: str, scale: float) -> tuple[float | None, float | None]:
-        """The clipped share and the SQNR of a tensor under `scale`, where they can be known."""
-        if self.statistics is None or name not in self.statistics.histograms or not is_usable(scale):
-            return None, None
-        from calib.audit.range_effects import range_effect
-
-        effect = range_effect(name, self.statistics.histograms[name], range_of(scale))
-        return effect.clipped, effect.sqnr_db

@@ -1,30 +1,30 @@
 """Compares two tables."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from calib.audit.changes import Change, distance, is_within
-from calib.audit.comparison import gain_db
+from calib.audit.changes import Change, Rename, guess_renames, is_within
 from calib.audit.context import Context, ModelLike, StatisticsLike
-from calib.audit.diagnosis import Facts
-from calib.audit.renames import Rename, guess_renames
-from calib.audit.verdict import Verdict, verdict_on
+from calib.audit.summary import header_or_none
+from calib.audit.verdict import Facts, Verdict, verdict_on
 from calib.errors import CalibError
 from calib.files import PathLike
-from calib.table.scale import range_of
+from calib.table.scale import is_usable, range_of
 from calib.table.table import Table, as_table, origin_of
 from calib.text import notebook_html, printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_EFFECTS = ("clipped_a", "clipped_b", "sqnr_db_a", "sqnr_db_b")
+    from calib.stats.statistics import Statistics
+
+_EFFECTS = ("clipped_a", "clipped_b", "sqnr_db_a", "sqnr_db_b", "fused")
 
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    """How table `b` differs from table `a`. `changed` has the largest change first."""
+    """How table `b` differs from table `a`. `changed` has the largest change first, and fused tensors last."""
 
     a: Table
     b: Table
@@ -35,6 +35,7 @@ class Diff:
     renames: tuple[Rename, ...]
     same: int
     tolerance: float
+    context: Context
 
     @property
     def kind(self) -> str:
@@ -45,21 +46,52 @@ class Diff:
         return " ".join(self.parts.lines)
 
     @property
-    def better(self) -> str | None:
-        """Either "a" or "b", by the tensors' SQNR. None for a tie, and without statistics."""
-        return self.parts.better
-
-    @property
     def differs(self) -> bool:
         return self.kind != "same"
+
+    @property
+    def has_effects(self) -> bool:
+        return any(change.has_effects for change in self.changed)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON of `calib diff`."""
+        return {
+            "kind": self.kind,
+            "verdict": self.verdict,
+            "header_a": header_or_none(self.a),
+            "header_b": header_or_none(self.b),
+            "changed": [_record(change) for change in self.changed],
+            "only_a": list(self.only_a),
+            "only_b": list(self.only_b),
+            "renames": [asdict(rename) for rename in self.renames],
+            "same": self.same,
+        }
 
     def to_frame(self) -> "pd.DataFrame":
         """A DataFrame with a row for each changed, removed or added tensor."""
         import pandas as pd
 
-        columns = record_columns(self)
-        frame = pd.DataFrame(records(self), columns=columns)
-        return frame.astype(dict.fromkeys(columns[2:-1], float))
+        columns, rows = self.records()
+        numbers = set(columns) - {"name", "status", "fused", "probably"}
+        return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(numbers, float))
+
+    def records(self) -> tuple[list[str], list[dict[str, Any]]]:
+        """The columns and rows of the frame and the CSV. `probably` is the guessed name on the other side."""
+        in_b = {rename.a: rename.b for rename in self.renames}
+        in_a = {rename.b: rename.a for rename in self.renames}
+        rows = [
+            {**_record(change), "status": "changed", "probably": in_b.get(change.name)}
+            for change in self.changed
+        ]
+        for side, table, names, guesses in (
+            ("a", self.a, self.only_a, in_b),
+            ("b", self.b, self.only_b, in_a),
+        ):
+            for name in names:
+                scales = {side: table[name], f"range_{side}": range_of(table[name])}
+                rows.append({"name": name, "status": f"only_{side}", **scales, "probably": guesses.get(name)})
+        effects = _EFFECTS if self.has_effects else ()
+        return ["name", "status", "a", "b", "ratio", "range_a", "range_b", *effects, "probably"], rows
 
     def __repr__(self) -> str:
         return f"<Diff: {printable(self.verdict)}>"
@@ -73,6 +105,7 @@ def diff(
     b: Table | PathLike,
     *,
     tolerance: float = 0.0,
+    ignore_header: bool = False,
     model: "ModelLike | None" = None,
     stats: "StatisticsLike | None" = None,
 ) -> Diff:
@@ -82,77 +115,57 @@ def diff(
         a: The old table, or the path of one in any format.
         b: The new table.
         tolerance: The fraction of A's scale by which B's may differ and still count as the same.
+        ignore_header: Whether to compare only the scales.
         model: The float model, which tells which tensors are inputs.
-        stats: Statistics or their path, to measure each change's effect and say which table is better.
+        stats: Statistics or their path, to show what each change does to the tensor's values.
 
     Returns:
-        A `Diff`, with `differs`, `kind`, `verdict`, `better`, `changed`, `only_a`, `only_b` and `renames`.
+        A `Diff`, with `differs`, `kind`, `verdict`, `changed`, `only_a`, `only_b` and `renames`.
 
     Example:
         print(calib.diff("old.cache", "new.cache", tolerance=0.01).verdict)
     """
-    return compare(as_table(a), as_table(b), Context.of(model, stats), tolerance)
-
-
-def compare(
-    a: Table, b: Table, context: Context, tolerance: float = 0.0, ignore_header: bool = False
-) -> Diff:
     if not 0 <= tolerance < math.inf:
         raise CalibError(
             f"The tolerance cannot be {tolerance}. Give a fraction of 0 or more, such as 0.01 for 1%."
         )
+    a, b, context = as_table(a), as_table(b), Context.of(model, stats)
     context.check_covers(a, b)
     common = [name for name in a if name in b]
     changed = [
         Change(name, a[name], b[name]) for name in common if not is_within(a[name], b[name], tolerance)
     ]
-    changed.sort(key=distance, reverse=True)
+    if context.statistics is not None:
+        changed = _with_effects(changed, context.statistics)
+    changed.sort(key=lambda change: (change.fused, -change.distance))
     only_a, only_b = tuple(name for name in a if name not in b), tuple(name for name in b if name not in a)
     renames = guess_renames(a, b, only_a, only_b, [change.name for change in changed])
     compare_headers = origin_of(a).has_header and origin_of(b).has_header and not ignore_header
     header_changed = compare_headers and a.header != b.header
-    if context.statistics is not None:
-        changed = [_with_effects(change, context) for change in changed]
-    facts = Facts(a, b, changed, common, renames, header_changed, tolerance, context.inputs)
-    verdict = verdict_on(facts, context)
+    verdict = verdict_on(Facts(a, b, changed, common, renames, header_changed, tolerance, context))
     same = len(common) - len(changed)
-    return Diff(a, b, verdict, tuple(changed), only_a, only_b, tuple(renames), same, tolerance)
+    return Diff(a, b, verdict, tuple(changed), only_a, only_b, tuple(renames), same, tolerance, context)
 
 
-def has_effects(difference: Diff) -> bool:
-    return any(gain_db(change) is not None for change in difference.changed)
+def _with_effects(changed: list[Change], statistics: "Statistics") -> list[Change]:
+    from calib.audit.values import fused_tensors, range_effect
+
+    fused = fused_tensors(statistics)
+
+    def with_effects(change: Change) -> Change:
+        figures: dict[str, Any] = {"fused": change.name in fused}
+        for side, scale in (("a", change.a), ("b", change.b)):
+            if change.name in statistics.histograms and is_usable(scale):
+                effect = range_effect(statistics.histograms[change.name], range_of(scale))
+                figures |= {f"clipped_{side}": effect.clipped, f"sqnr_db_{side}": effect.sqnr_db}
+        return replace(change, **figures)
+
+    return list(map(with_effects, changed))
 
 
-def record_columns(difference: Diff) -> list[str]:
-    effects = _EFFECTS if has_effects(difference) else ()
-    return ["name", "status", "a", "b", "ratio", "range_a", "range_b", *effects, "probably"]
-
-
-def records(difference: Diff) -> list[dict[str, Any]]:
-    """The rows of the frame and of the CSV. `probably` is the tensor's guessed name on the other side."""
-    in_b = {rename.a: rename.b for rename in difference.renames}
-    in_a = {rename.b: rename.a for rename in difference.renames}
-    rows = [
-        {**change_record(change), "status": "changed", "probably": in_b.get(change.name)}
-        for change in difference.changed
-    ]
-    sides = (("a", difference.a, difference.only_a, in_b), ("b", difference.b, difference.only_b, in_a))
-    for side, table, names, guesses in sides:
-        for name in names:
-            scales = {side: table[name], f"range_{side}": range_of(table[name])}
-            rows.append({"name": name, "status": f"only_{side}", **scales, "probably": guesses.get(name)})
-    return rows
-
-
-def change_record(change: Change) -> dict[str, Any]:
+def _record(change: Change) -> dict[str, Any]:
     record = {"name": change.name, "a": change.a, "b": change.b, "ratio": change.ratio}
     record |= {"range_a": range_of(change.a), "range_b": range_of(change.b)}
-    if gain_db(change) is not None:
+    if change.has_effects:
         record |= {key: getattr(change, key) for key in _EFFECTS}
     return record
-
-
-def _with_effects(change: Change, context: Context) -> Change:
-    clipped_a, sqnr_db_a = context.effect(change.name, change.a)
-    clipped_b, sqnr_db_b = context.effect(change.name, change.b)
-    return replace(change, clipped_a=clipped_a, clipped_b=clipped_b, sqnr_db_a=sqnr_db_a, sqnr_db_b=sqnr_db_b)

@@ -7,14 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from calib.audit.context import Context
-from calib.audit.diff import Diff, compare
+from calib.audit.diff import Diff, diff
 from calib.audit.summary import header_or_none
 from calib.cli.guard import check_output
 from calib.cli.output import FINDING, ReportOption, columns, say, say_json
-from calib.report.diff_data import diff_csv, diff_json
-from calib.report.diff_layout import Order, in_order, sections
-from calib.report.diff_markdown import diff_markdown
+from calib.report.diff import Order, diff_csv, diff_markdown, in_order, sections, write_diff_report
 from calib.table.table import Table, origin_of
 from calib.text import counted
 
@@ -33,7 +30,7 @@ def command(
     b: Annotated[Path, Argument(metavar="B", help="The new table.")],
     tolerance: Annotated[float, Option(help="Ignore changes up to this fraction of A's scale.")] = 0.0,
     ignore_header: Annotated[bool, Option("--ignore-header", help="Compare only the scales.")] = False,
-    stats: Annotated[Path | None, Option(help="Statistics from calib run, to tell which is better.")] = None,
+    stats: Annotated[Path | None, Option(help="Statistics, to show each change's effect.")] = None,
     model: Annotated[Path | None, Option(help="The ONNX model, for its inputs and graph order.")] = None,
     sort: Annotated[Order, Option(help="The order of the rows.")] = Order.change,
     top: Annotated[int, Option(min=0, help="Rows to print in each section; 0 prints all.")] = 25,
@@ -42,15 +39,14 @@ def command(
 ) -> None:
     """Compare two tables, and say what the difference means. Exits with 1 if they differ."""
     check_output(html, a, b, stats, model)
-    old, new = _read(a), _read(b)
-    context = Context.of(model, stats)
-    difference = in_order(compare(old, new, context, tolerance, ignore_header), sort, context)
+    found = diff(
+        _read(a), _read(b), tolerance=tolerance, ignore_header=ignore_header, model=model, stats=stats
+    )
+    difference = in_order(found, sort)
     if html:
-        from calib.report.diff_page import write_diff_report
-
-        write_diff_report(html, difference, context.graph_key if context.places else None, sort)
+        write_diff_report(html, difference, sort)
     if format is Format.json:
-        say_json(diff_json(difference))
+        say_json(difference.to_dict())
     elif format is Format.csv:
         say(*diff_csv(difference).split("\n")[:-1])
     else:

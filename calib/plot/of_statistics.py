@@ -9,11 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.ticker import NullLocator
 
-from calib.audit.bins import binned, nonzero_magnitudes, quantile
 from calib.audit.context import Context
 from calib.audit.formatting import decibels, decimal, percent
-from calib.audit.range_effects import range_effect
 from calib.audit.summary import axis_limits
+from calib.audit.values import binned, nonzero_magnitudes, quantile, range_effect
 from calib.errors import CalibError, did_you_mean
 from calib.files import PathLike
 from calib.plot import style
@@ -146,7 +145,7 @@ def _draw_shares(ax: Axes, across: Floats, edges: Floats, shares: Floats) -> Non
 
 
 def _legend_entry(method: str, values: Histogram, scale: float) -> str:
-    effect = range_effect(method, values, range_of(scale))
+    effect = range_effect(values, range_of(scale))
     return f"{method}: {decimal(effect.range)}\n{decibels(effect.sqnr_db)}, {percent(effect.clipped)} clipped"
 
 

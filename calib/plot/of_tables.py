@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from calib.audit.changes import Change, distance, in_words
+from calib.audit.changes import Change
 from calib.audit.context import Context, ModelLike, StatisticsLike
 from calib.audit.diff import diff
 from calib.audit.summary import axis_limits, defect
@@ -177,7 +177,7 @@ def compare(
 def _number_the_largest(ax: Axes, changed: Sequence[Change], limits: Limits) -> list[tuple[Artist, str]]:
     """Names would collide on the plot, so it gets numbers, and the legend gets the names."""
     entries: list[tuple[Artist, str]] = []
-    for rank, change in enumerate((change for change in changed[:5] if distance(change) > 0.01), start=1):
+    for rank, change in enumerate((change for change in changed[:5] if change.distance > 0.01), start=1):
         point = _pinned(np.array([range_of(change.a), range_of(change.b)]), limits)
         across, up = np.log(math.sqrt(limits[0] * limits[1]) / point)
         # The numbers fan out toward the middle, so that those of close points stay apart and on the axes.
@@ -198,7 +198,7 @@ def _number_the_largest(ax: Axes, changed: Sequence[Change], limits: Limits) -> 
         number = Line2D(
             [], [], linestyle="", marker=f"${rank}$", color=style.INK, markeredgewidth=0, markersize=7
         )
-        entries.append((number, f"{in_words(change)}  {label(change.name, 26)}"))
+        entries.append((number, f"{change.in_words}  {label(change.name, 26)}"))
     return entries
 
 

@@ -4,8 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from calib import __version__
 from calib.audit.formatting import decibels, decimal, percent
 from calib.files import PathLike, write_bytes
@@ -13,6 +11,8 @@ from calib.text import counted, printable
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,

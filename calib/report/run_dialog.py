@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from calib.audit.bins import binned
 from calib.audit.formatting import decibels, decimal, percent
 from calib.audit.range_effects import GOOD_DB, POOR_DB, RangeEffect, fused_tensors
+from calib.audit.values import binned
 from calib.report.calibration import Calibration
 from calib.report.page import for_chart
 from calib.stats.histogram import Floats, Histogram

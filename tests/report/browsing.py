@@ -2,6 +2,9 @@
 
 NASTY = "</script><script>document.title='run'</script><img src=x>{{7*7}}&amp;"
 PHONE = {"width": 390, "height": 800}
+PAPER = {"width": 700, "height": 1000}
+CHARTS_FIT = """[...document.querySelectorAll("main svg[id]")].every(
+    (svg) => !svg.clientWidth || svg.viewBox.baseVal.width === svg.clientWidth)"""
 
 
 def names(page, section):
@@ -58,12 +61,28 @@ def check_legends(page):
 
 
 def check_fits_a_phone(page):
-    """In every table the name and the figure after it show without scrolling sideways, and no name is squeezed."""
+    """Each name stays in view as its table scrolls sideways, the figure after it shows at once, and charts fit."""
     page.set_viewport_size(PHONE)
-    page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
-    rows = page.locator("tbody tr:first-child").all()
+    page.wait_for_function(f"document.documentElement.scrollWidth <= innerWidth && {CHARTS_FIT}")
+    rows = page.locator("tbody tr:first-child:visible").all()
     assert rows
     for row in rows:
         figure = row.locator("td").nth(1).bounding_box()
         assert figure["x"] + figure["width"] <= PHONE["width"]
-        assert all(cell.bounding_box()["width"] >= 130 for cell in row.locator("td.name").all())
+        row.evaluate("(row) => row.closest('.scroll').scrollLeft = 9999")
+        name = row.locator("td").first.bounding_box()
+        assert name["x"] >= 0
+        assert name["width"] >= 100
+
+
+def check_prints(page):
+    """On a page of A4 within its margins, no column is cut off, and colours are kept."""
+    page.emulate_media(media="print")
+    page.set_viewport_size(PAPER)
+    page.wait_for_function(CHARTS_FIT)
+    for table in page.locator("table:visible").all():
+        box = table.bounding_box()
+        assert box["x"] + box["width"] <= PAPER["width"]
+    adjust = "(all) => all.map((each) => getComputedStyle(each).printColorAdjust)"
+    assert set(page.locator(".legend i").evaluate_all(adjust)) <= {"exact"}
+    page.emulate_media(media="screen")

@@ -49,6 +49,8 @@ function chart(svg, horizontal, vertical, headroom = 0) {
     add("text", { ...place, class: "label" }, text);
   }
 
+  // With a view box, a chart that could not be redrawn in time is scaled, not cut off.
+  svg.setAttribute("viewBox", `0 0 ${svg.clientWidth} ${svg.clientHeight}`);
   svg.replaceChildren();
   let free = 0; // Where the last label ends, at about 7 pixels a character.
   for (const tick of horizontal.ticks) {
@@ -72,14 +74,19 @@ function dotSize(count) {
   return count > 400 ? 2.4 : count > 100 ? 3.2 : 4.2;
 }
 
-// A phone also resizes whenever its address bar slides, which changes no chart.
+// Draws now, and whenever a chart's width changes: with the window, in a dialog, or for printing.
 function drawAndRedraw(draw) {
-  let width = innerWidth;
-  draw();
-  addEventListener("resize", () => {
-    if (width !== innerWidth) draw();
-    width = innerWidth;
-  });
+  const charts = [...document.querySelectorAll("svg[id]")];
+  let drawnAt;
+  function redraw() {
+    const widths = charts.map((svg) => svg.clientWidth).join();
+    if (widths !== drawnAt) draw();
+    drawnAt = widths;
+  }
+  redraw();
+  const observer = new ResizeObserver(redraw);
+  for (const svg of charts) observer.observe(svg);
+  matchMedia("print").addEventListener("change", redraw);
 }
 
 function showTip(text, x = 0, y = 0) {
