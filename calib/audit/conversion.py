@@ -18,7 +18,9 @@ def converted(original: Table, edited: Table, format: str) -> tuple[bytes, list[
         copy = None
     if copy is None or list(copy) != list(edited):
         cause = "its tensor names would not read back" if edited else "an empty table cannot be written"
-        raise CalibError(f"{origin_of(original).source}: {cause} in the {format} format. Choose --to json.")
+        raise CalibError(
+            f"{origin_of(original).source}: {cause} in the {format} format. The json format can hold it."
+        )
     return data, list(_losses(original, edited, copy, data, format))
 
 

@@ -7,11 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calib.audit.conversion import converted
-from calib.cli.guard import check_output
 from calib.cli.output import Format, FormatOption, complain, say, say_json
 from calib.errors import CalibError, did_you_mean
-from calib.files import write_bytes
-from calib.table.table import Table, origin_of
+from calib.table.table import Table, origin_of, write_table
 from calib.text import counted
 from calib.wildcards import matching
 
@@ -55,8 +53,6 @@ def command(
         )
     table = Table.read(source)
     origin = origin_of(table).format
-    # A table may be edited in place, but a model must not be replaced by its scales.
-    check_output(output, source if origin == "qdq" else None)
     target = to.value if to else _default_target(source, origin, output)
     if (trt_version or algorithm) and target not in ("tensorrt", "json"):
         raise CalibError(f"The {target} format has no header. Leave out --trt-version and --algorithm.")
@@ -67,7 +63,7 @@ def command(
         if not edited:
             raise CalibError("--exclude matches every tensor, which would leave the table empty. Narrow it.")
     data, losses = converted(table, edited, target)
-    write_bytes(output, data)
+    write_table(output, data, edited)
     tensors = len(edited)
     if format is Format.json:
         say_json({"from": origin, "to": target, "output": str(output), "tensors": tensors, "losses": losses})

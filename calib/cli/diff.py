@@ -9,8 +9,8 @@ from typer import Argument, Exit, Option
 
 from calib.audit.diff import Diff, diff
 from calib.audit.summary import header_or_none
-from calib.cli.guard import check_output
 from calib.cli.output import FINDING, ReportOption, columns, say, say_json
+from calib.outputs import REPORT, check_outputs
 from calib.report.diff import Order, diff_csv, diff_markdown, in_order, sections, write_diff_report
 from calib.table.table import Table, origin_of
 from calib.text import counted
@@ -38,7 +38,7 @@ def command(
     format: Annotated[Format, Option(help="The format in which to print the result.")] = Format.text,
 ) -> None:
     """Compare two tables, and say what the difference means. Exits with 1 if they differ."""
-    check_output(html, a, b, stats, model)
+    check_outputs([(html, REPORT)], inputs=[a, b, stats, model])
     found = diff(
         _read(a), _read(b), tolerance=tolerance, ignore_header=ignore_header, model=model, stats=stats
     )

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib.cli.guard import check_output
 from calib.cli.output import Format, FormatOption, show_result
 
 EXAMPLE = "calib plot old.cache new.cache --kind compare -o change.png"
@@ -30,6 +29,5 @@ def command(
     """Plot the ranges in tables, or the activation histograms in statistics."""
     from calib.plot.from_files import write_plot
 
-    check_output(output, *paths, model)
     drawn = write_plot(output, paths, kind.value if kind else None, tensor, model)
     show_result(format, {"output": str(output), "kind": drawn}, f"Wrote {output}.")

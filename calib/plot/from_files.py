@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
@@ -9,12 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from calib.errors import CalibError
-from calib.files import replacing
+from calib.files import first_bytes
+from calib.outputs import PLOT, check_outputs, replacing
 from calib.plot.of_statistics import heatmap, histogram
 from calib.plot.of_tables import compare, ranges, scales
 from calib.plot.style import SIZES
 from calib.stats.statistics import Statistics
-from calib.table.table import Table, first_bytes
+from calib.table.table import Table
+
+# Only an image that names Matplotlib is ever replaced. The other usual formats do so by themselves.
+_SIGNATURES: dict[str, dict[str, Any]] = {
+    **{suffix: {"pil_kwargs": {"comment": "Matplotlib"}} for suffix in ("jpg", "jpeg")},
+    **{suffix: {"pil_kwargs": {"software": "Matplotlib"}} for suffix in ("tif", "tiff")},
+}
 
 
 def write_plot(
@@ -30,14 +38,15 @@ def write_plot(
     # PGF would need a TeX installation.
     if file_type not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:
         raise CalibError(f"{output} has an unknown image format. End the name in .png, .svg or .pdf.")
+    check_outputs([(output, PLOT)], inputs=[*paths, model])
     sources = [Statistics.read(path) if _is_zip(path) else Table.read(path) for path in paths]
     figure = Figure(figsize=SIZES[kind], layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     if kind in ("histogram", "heatmap"):
         _draw_statistics(figure.subplots(), sources, tensor)
     else:
         _draw_tables(figure.subplots(), paths, sources, kind, model)
-    with replacing(output) as file:
-        figure.savefig(file, format=file_type, dpi=150)
+    with replacing(output, PLOT) as file:
+        figure.savefig(file, format=file_type, dpi=150, **_SIGNATURES.get(file_type, {}))
     return kind
 
 

@@ -4,10 +4,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from calib import __version__
 from calib.audit.formatting import decibels, decimal, percent
-from calib.files import PathLike, write_bytes
+from calib.files import PathLike
+from calib.outputs import REPORT, write_file
 from calib.text import counted, printable
+from calib.version import __version__
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:
@@ -24,7 +25,7 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(counted=counted, decibels=decibels, decimal=decimal, percent=percent)
     html = environment.get_template(template).render({"version": __version__, "data": {}} | values)
-    write_bytes(path, html.encode(errors="backslashreplace"))
+    write_file(path, html.encode(errors="backslashreplace"), REPORT)
 
 
 def for_chart(value: float) -> float | str:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import pyplot
 from matplotlib.text import Text
+from PIL import Image
 
 import calib
 from calib import CalibError, Table, plot
@@ -148,3 +149,11 @@ def test_the_command_refuses_what_it_cannot_draw(cli, files, arguments, message)
     assert outcome.code == 2
     assert message in outcome.err
     assert sorted(path.name for path in files.iterdir()) == ["s", "t"]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "svg"])
+def test_a_plot_replaces_a_plot_but_no_other_image(cli, tmp_path, suffix):
+    Table({"x": 1}).write(tmp_path / "t")
+    assert [cli("plot", tmp_path / "t", "-o", tmp_path / f"p.{suffix}").code for _ in range(2)] == [0, 0]
+    Image.new("RGB", (8, 8)).save(sample := tmp_path / "sample.png")
+    assert cli("plot", tmp_path / "t", "-o", sample).code == 2
