@@ -89,14 +89,18 @@ def is_sound(scale: float) -> bool:
     return SMALLEST_NORMAL <= scale < math.inf
 
 
-def _fault(
-    edge: Edge, names: Sequence[str], scales: Mapping[str, float], exclusions: Exclusions
-) -> str | None:
-    if edge.reader in exclusions.nodes or not exclusions.tensors.isdisjoint(names):
-        return EXCLUDED
+def input_fault(names: Sequence[str], scales: Mapping[str, float]) -> str | None:
+    """Why an input that a table may know by any of `names` cannot be quantized."""
     if (line := next((name for name in names if name in scales), None)) is None:
         return f"the table has no scale for its input '{names[0]}'"
     return None if is_sound(scales[line]) else f"the scale of its input '{line}' is {scales[line]:g}"
+
+
+def _fault(
+    edge: Edge, names: Sequence[str], scales: Mapping[str, float], exclusions: Exclusions
+) -> str | None:
+    is_excluded = edge.reader in exclusions.nodes or not exclusions.tensors.isdisjoint(names)
+    return EXCLUDED if is_excluded else input_fault(names, scales)
 
 
 def _shared_specs(model: Model, ranges: Mapping[Edge, float], format: NumberFormat) -> dict[Edge, Spec]:
