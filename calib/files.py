@@ -57,8 +57,12 @@ def first_bytes(path: PathLike, count: int) -> bytes:
         return file.read(count)
 
 
+def read_text(path: PathLike, limit: int = limits.TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, limit))
+
+
 def decode_text(data: bytes) -> str:
-    """Text in UTF-8 or, as Windows saves it, UTF-16. Other bytes survive as surrogate escapes."""
+    """UTF-8, or what a byte order mark says. Bytes that are not UTF-8 survive as surrogate escapes."""
     return data.decode(*_codec(data))
 
 

@@ -16,7 +16,7 @@ import typer
 
 from calib import errors
 from calib.cli.output import complain, discard, say
-from calib.cli.with_recipe import CommandWithRecipe
+from calib.cli.recipe import with_recipe
 from calib.errors import CalibError, CalibWarning
 from calib.version import __version__
 
@@ -96,7 +96,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
     for name in [wanted] if wanted in panels else panels:
         module = import_module(f"calib.cli.{name}")
         epilog = f"Example: {module.EXAMPLE}"
-        app.command(name, cls=CommandWithRecipe, epilog=epilog, rich_help_panel=panels[name])(module.command)
+        app.command(name, epilog=epilog, rich_help_panel=panels[name])(with_recipe(module.command))
     return app
 
 

@@ -1,62 +1,107 @@
-"""Reads a recipe: a TOML file whose keys are the commands' own flags and arguments."""
+"""`--recipe`: a TOML file whose keys are the commands' own flags and arguments, and become their defaults."""
 
 import os
 import sys
-from collections.abc import Mapping
-from decimal import Decimal
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, get_args
 
 import typer
 
 from calib.errors import CalibError, did_you_mean
-from calib.files import decode_text, read_bytes
+from calib.files import read_text
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-# Click's own types, which some releases of Typer import and others carry inside.
-Command: TypeAlias = Any
-Parameter: TypeAlias = Any
 Values = dict[str, Any]
 
+_HELP = "Read arguments and flags from this TOML file. The command line overrides it."
 _MOST_BYTES = 2**20
 # Paths that the commands take as text, since they may also be a glob, `-` or `file.py:function`.
 _TEXT_PATHS = ("data", "preprocess", "metric", "decode", "tokenizer")
-# The other keys that a flag overrides, since the command would refuse the two together.
+# The other keys that a key overrides, since the command would refuse the two together.
 _CONFLICTS = {"preset": ("preprocess",), "preprocess": ("preset",), "method": ("percentile", "p")}
 
 
-def read_recipe(path: str, name: str, commands: Mapping[str, Command], typed: Values, context: Any) -> Values:
-    """The recipe's values for the command `name`, by parameter name, except those that were `typed`."""
+class _Decimal(str):
+    """A number as it was written. As floats, the versions 10.1 and 10.10 would be the same."""
+
+
+def with_recipe(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the flag. The application's `obj` loads all the commands, whose keys a recipe may mix."""
+    own = signature(command).parameters
+
+    def load(context: typer.Context, path: str | None) -> None:
+        if path is not None:
+            context.default_map = _defaults(path, context, own)
+
+    @wraps(command)
+    def run(*, context: typer.Context, recipe: str | None, **values: Any) -> None:
+        if (defaults := context.default_map) is not None:
+            typed = {name: values[name] for name in values if _is_typed(context, name)}
+            values |= dict.fromkeys(defaults.keys() - _overridden(defaults, typed).keys())
+            if context.info_name == "run" and values["model"] is None:  # It would calibrate the demo.
+                raise CalibError("The recipe has no 'model'. Add it, or type it after the command.")
+        command(**values, **({"context": context} if "context" in own else {}))
+
+    flag = typer.Option(metavar="FILE.toml", help=_HELP, is_eager=True, callback=load)
+    added = (
+        Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context),
+        Parameter("recipe", Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, flag]),
+    )
+    parameters = [*(each for each in own.values() if each.name != "context"), *added]
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _defaults(path: str, context: typer.Context, signed: Mapping[str, Parameter]) -> Values:
+    """The recipe's values for the running command, by parameter name."""
+    recipe = _read(path)
+    sections = {key: _dashed(value) for key, value in recipe.items() if isinstance(value, dict)}
+    shared = _dashed({key: value for key, value in recipe.items() if key not in sections})
+    _check_keys(path, shared, sections, {name: _by_key(each) for name, each in context.obj().items()})
+
+    parameters, defaults = _by_key(context.command), {}
+    for layer in shared, sections.get(str(context.info_name), {}):
+        values = {}
+        for key in filter(parameters.__contains__, layer):
+            name = parameters[key].name
+            values[name] = _as_typed(path, key, layer[key], _types_in(signed[name].annotation))
+            try:
+                parameters[key].process_value(context, values[name])
+            except typer.BadParameter as error:
+                raise CalibError(f"{path}: '{key}' cannot be used: {error.message}") from None
+        defaults = _overridden(defaults, values)
+    return defaults
+
+
+def _read(path: str) -> Values:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
     try:
-        # As floats, the versions 10.1 and 10.10 would be the same.
-        recipe = tomllib.loads(decode_text(read_bytes(path, _MOST_BYTES)), parse_float=Decimal)
-    except (ValueError, ArithmeticError, RecursionError) as error:
+        return tomllib.loads(read_text(path, _MOST_BYTES), parse_float=_Decimal)
+    except (ValueError, RecursionError) as error:
         raise CalibError(
             f"{path} is not TOML: {error}. Put text in quotes, and a path with backslashes in single quotes."
         ) from error
-    keys = {each: _parameters(command) for each, command in commands.items()}
-    sections = {key: _dashed(value) for key, value in recipe.items() if isinstance(value, dict)}
-    shared = _dashed({key: value for key, value in recipe.items() if key not in sections})
-    _check_keys(path, shared, sections, keys)
-
-    values: Values = {}
-    for layer in shared, sections.get(name, {}):
-        own = {keys[name][key]: (key, value) for key, value in layer.items() if key in keys[name]}
-        values = _overridden(values, {each.name: _checked(path, each, *own[each], context) for each in own})
-    return {key: value for key, value in _overridden(values, typed).items() if key not in typed}
 
 
-def _parameters(command: Command) -> dict[str, Parameter]:
-    """The parameters by recipe key, which is a long flag without its leading dashes, or an argument's name."""
-    spellings = ((spelling, each) for each in command.params for spelling in each.opts)
+def _by_key(command: Any) -> dict[str, Any]:
+    """Click's parameters by recipe key, which is a long flag without its dashes, or an argument's name."""
     return {
         spelling.lstrip("-").replace("_", "-"): each
-        for spelling, each in spellings
-        if each.name != "recipe" and (spelling.startswith("--") or each.param_type_name == "argument")
+        for each in command.params
+        for spelling in each.opts
+        if each.name != "recipe" and (spelling.startswith("--") or not spelling.startswith("-"))
     }
 
 
@@ -64,7 +109,9 @@ def _dashed(table: Values) -> Values:
     return {key.replace("_", "-"): value for key, value in table.items()}
 
 
-def _check_keys(path: str, shared: Values, sections: dict[str, Values], keys: dict[str, Values]) -> None:
+def _check_keys(
+    path: str, shared: Values, sections: Mapping[str, Values], keys: Mapping[str, Collection[str]]
+) -> None:
     """Checks the whole file, so that a mistake shows even before the command that it concerns is run."""
     every_key = {key for each in keys.values() for key in each}
     for key in shared:
@@ -86,30 +133,31 @@ def _check_keys(path: str, shared: Values, sections: dict[str, Values], keys: di
                 )
 
 
-def _overridden(lower: Values, upper: Values) -> Values:
+def _overridden(lower: Mapping[str, Any], upper: Values) -> Values:
     conflicts = {other for key in upper if upper[key] != lower.get(key) for other in _CONFLICTS.get(key, ())}
     return {key: value for key, value in lower.items() if key not in conflicts} | upper
 
 
-def _checked(path: str, parameter: Parameter, key: str, value: Any, context: Any) -> Any:
-    """`value` as it would be typed, with paths taken from the recipe's folder."""
-    if getattr(parameter, "is_flag", False):
+def _types_in(annotation: Any) -> list[Any]:
+    """`list[Path] | None` holds `list` and `Path`, among others."""
+    inner = (each for argument in get_args(annotation) for each in _types_in(argument))
+    return [getattr(annotation, "__origin__", annotation), *inner]
+
+
+def _as_typed(path: str, key: str, value: Any, types: Collection[Any]) -> Any:
+    """`value` as it would be on the command line, with paths taken from the recipe's folder."""
+    if bool in types:
         if not isinstance(value, bool):
             raise CalibError(f"{path}: '{key}' is a switch. Write true or false, without quotes.")
         return value
-    items = value if isinstance(value, list) else [value]
-    repeats = parameter.multiple or parameter.nargs == -1
-    kinds = (str, int, Decimal) if repeats or items is not value else (int, Decimal)
-    if not all(type(each) in kinds and "\0" not in str(each) for each in items):
+    items, repeats = value if isinstance(value, list) else [value], list in types
+    # Where a flag does not repeat, a list stands for numbers with commas.
+    allowed = (int, _Decimal) if items is value and not repeats else (str, int, _Decimal)
+    if not all(type(each) in allowed and "\0" not in str(each) for each in items):
         raise CalibError(
             f"{path}: '{key}' takes {'one value or a list' if repeats else 'one value'}, as its flag does."
         )
     texts = [str(each) for each in items]
-    if parameter.type.name == "path" or parameter.name in _TEXT_PATHS:
+    if Path in types or key in _TEXT_PATHS:
         texts = [each if each == "-" else str(Path(path).parent / os.path.expanduser(each)) for each in texts]  # noqa: PTH111
-    typed = texts if repeats else ",".join(texts)
-    try:
-        parameter.type_cast_value(context, typed)
-    except typer.BadParameter as error:
-        raise CalibError(f"{path}: '{key}' cannot be used: {error.message}") from None
-    return typed
+    return texts if repeats else ",".join(texts)

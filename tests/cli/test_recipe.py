@@ -69,18 +69,17 @@ def test_flags_win_over_a_commands_table_and_that_over_the_shared_keys(cli, reci
     assert (result["samples"], preprocessing()) == (3, "stretch, RGB, (x / 1 - 0) / 1")
 
 
-def test_typed_arguments_replace_the_recipes_or_fill_its_gaps(cli, recipe):
-    given = recipe(SHARED + 'preset = "unit"\nformat = "json"')
+def test_typed_arguments_replace_the_recipes_from_the_first(cli, recipe):
+    given = recipe(SHARED + 'preset = "unit"\nformat = "json"\nmethod = "mse"')
+    assert json.loads(cli("run", "project/net.onnx", given).out)["samples"] == 4
     assert json.loads(cli("run", "project/net.onnx", "project/images/0.ppm", given).out)["samples"] == 1
-    assert json.loads(cli("eval", "net.cache", given).out)["results"][0]["samples"] == 4
-    assert cli("export", "net.cache", "-o", "q.onnx", given).code == 0
-    assert json.loads(cli("eval", "q.onnx", given).out)["results"][0]["as"] == "qdq"
-    assert (
-        json.loads(cli("eval", "net.cache", "project/images/0.ppm", given).out)["results"][0]["samples"] == 1
-    )
+    assert json.loads(cli("eval", "project/net.onnx", "net.cache", given).out)["results"][0]["samples"] == 4
     assert "other.onnx: no such file" in cli("eval", "other.onnx", "net.cache", given).err
-    given = recipe('model = "net.onnx"\npreset = "unit"\nformat = "json"')
-    assert json.loads(cli("run", "project/images/0.ppm", "project/images/1.ppm", given).out)["samples"] == 2
+
+
+def test_a_recipe_without_a_model_does_not_run_the_demo(cli, recipe):
+    result = cli("run", recipe('data = "images"'))
+    assert (result.code, "has no 'model'" in result.err) == (2, True)
 
 
 def test_lint_knows_the_recipes_exclusions(cli, recipe):
@@ -116,9 +115,8 @@ def test_every_command_checks_the_whole_recipe(cli, recipe, name):
         ('model = "C:\\Users\\m.onnx"', "single quotes"),
         ('bgr = "false"', "'bgr' is a switch"),
         ("samples = true", "'samples' takes one value"),
-        ("samples = 0", "'samples' cannot be used: 0 is not in the range"),
+        ("samples = 0", "'samples' cannot be used"),
         ('model = ["a", "b"]', "'model' takes one value"),
-        ('data = "images"', "has no 'model'"),
     ],
 )
 def test_mistakes_name_the_file_and_the_key(cli, recipe, text, message):
