@@ -5,7 +5,11 @@ import sys
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
 from types import FrameType
+from typing import Any
+
+from calib.progress import bar_hidden
 
 # The command line sets this, so that messages name its flags in place of Python's arguments.
 speaks_in_flags = False
@@ -26,12 +30,14 @@ def warn(message: str) -> None:
     # A context manager that is used as a decorator puts a frame of contextlib between the caller and calib.
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("calib.", "contextlib")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, CalibWarning, stacklevel=level)
+    with bar_hidden():
+        warnings.warn(message, CalibWarning, stacklevel=level)
 
 
 def notify(message: str, *, expected: bool = False) -> None:
     """Log a decision made for the user. One that is `expected` is shown only on the command line."""
-    logging.getLogger("calib").log(logging.INFO if expected else logging.WARNING, "%s", message)
+    with bar_hidden():
+        logging.getLogger("calib").log(logging.INFO if expected else logging.WARNING, "%s", message)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -43,3 +49,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def option(name: str) -> str:
     """An argument such as `max_drop`, as the user would type it: in Python, or as a flag."""
     return f"--{name.replace('_', '-')}" if speaks_in_flags else name
+
+
+def require(module: str, *, extra: str, purpose: str) -> Any:
+    """Import `module`, or raise an error that names the extra to install."""
+    try:
+        return import_module(module)
+    except (ImportError, OSError) as error:
+        raise CalibError(
+            f"{purpose} needs {module}, which cannot be imported ({error}). "
+            f"In calib's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -6,8 +6,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from io import BufferedReader, TextIOWrapper
+from io import BufferedReader, StringIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,8 +61,9 @@ def read_text(path: PathLike, limit: int = limits.TEXT_BYTES) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or what a byte order mark says. Bytes that are not UTF-8 survive as surrogate escapes."""
-    return data.decode(*_codec(data))
+    """UTF-8 or, as Windows saves it, UTF-16. A name that is not UTF-8 survives, as surrogate escapes."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def text_lines(text: str, source: PathLike) -> Iterator[tuple[int, str]]:
@@ -74,23 +74,12 @@ def text_lines(text: str, source: PathLike) -> Iterator[tuple[int, str]]:
 
 
 def file_lines(path: PathLike) -> Iterator[str]:
-    """Every line of a text file, read lazily."""
-    with reading(path) as file:
-        if os.fstat(file.fileno()).st_size > limits.TEXT_BYTES:
-            raise _too_large(path, limits.TEXT_BYTES)
-        with TextIOWrapper(file, *_codec(file.peek(4))) as text:
-            for number, line in enumerate(
-                iter(partial(text.readline, limits.LINE_CHARACTERS + 1), ""), start=1
-            ):
-                line = _checked(line.removesuffix("\n"), number, path).rstrip("\0\x1a")
-                if "\0" in line:
-                    raise CalibError(f"{path} is binary data, not text. Check that it is the right file.")
-                yield f"{line}\n"
-
-
-def _codec(start: bytes) -> tuple[str, str]:
-    encoding = json.detect_encoding(start)
-    return encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    """Every line of a text file, with its line break."""
+    text = read_text(path).rstrip("\0\x1a")
+    if "\0" in text:
+        raise CalibError(f"{path} is binary data, not text. Check that it is the right file.")
+    for number, line in enumerate(StringIO(text, newline=None), start=1):
+        yield _checked(line.removesuffix("\n"), number, path) + "\n"
 
 
 def _checked(line: str, number: int, source: PathLike) -> str:

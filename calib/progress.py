@@ -1,100 +1,112 @@
-"""A progress bar on standard error, shown where that is a terminal."""
+"""The one progress bar, in a terminal or a notebook. It counts real work, and never guesses at a whole search."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from itertools import accumulate
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import RLock
+from typing import Any
 
 Advance = Callable[[int], None]
-# A stage may show several bars in turn, so each fills only this much of what is left of it.
-_SHARE_PER_BAR = 0.8
+
+_QUIET_SECONDS = 0.5
+_COUNT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}]"
+_OPEN_COUNT = "{desc} {n_fmt} {unit} [{elapsed}]"
 
 
-class _Stages:
-    """The one bar of a job with many stages."""
+class _Bar:
+    """Shows one task after another on the same line, once the job has proved to be long."""
 
-    def __init__(self, bar: "Progress", title: str, shares: Mapping[str, float]) -> None:
-        self._bar, self._title, self._shares = bar, title, shares
-        self._ends = dict(zip(shares, accumulate(shares.values()), strict=True))
-        self._task = bar.add_task(title, total=sum(shares.values()))
-        self._end = 0.0
+    def __init__(self, job: str, stages: Collection[str]) -> None:
+        self.heading, self.is_counting = job, False
+        self.drawn: Any = None
+        self._job, self._stages = job, list(stages)
+        self._appears = time.monotonic() + _QUIET_SECONDS
+        self._lock = RLock()
+        self.show(job)
 
     def begin(self, stage: str) -> None:
-        end = self._ends.get(stage, self._end)
-        done = max(self._bar.tasks[0].completed, end - self._shares.get(stage, end))
-        self._end = max(end, done)
-        self._bar.update(self._task, description=f"{self._title}: {stage}", completed=done)
+        place = f" {self._stages.index(stage) + 1}/{len(self._stages)}" if stage in self._stages else ""
+        self.heading = f"{self._job}{place}, {stage}"
+        if not self.is_counting:
+            self.show(self.heading)
 
-    def part(self, total: int | None) -> Advance:
-        left = self._end - self._bar.tasks[0].completed
-        return lambda steps: self._bar.advance(
-            self._task, steps * _SHARE_PER_BAR * left / total if total else 0
-        )
+    def show(self, title: str, total: int | None = None, done: int = 0, unit: str = "") -> None:
+        with self._lock:
+            layout = _COUNT if total else _OPEN_COUNT if unit else "{desc}"
+            self._task: dict[str, Any] = {"desc": title, "total": total, "unit": unit, "bar_format": layout}
+            self._done = done
+            if self.drawn is not None:
+                vars(self.drawn).update(self._task)
+                self.drawn.reset(total)
+                self.drawn.update(done)
+            self.advance(0)
+
+    def advance(self, steps: int) -> None:
+        with self._lock:
+            self._done += steps
+            if self.drawn is not None:
+                self.drawn.update(steps)
+            elif time.monotonic() >= self._appears:
+                self.drawn = _tqdm()(
+                    initial=self._done, leave=False, miniters=0, dynamic_ncols=True, **self._task
+                )
+
+    def close(self) -> None:
+        with self._lock:
+            if self.drawn is not None:
+                self.drawn.close()
 
 
-_stages: ContextVar[_Stages | None] = ContextVar("stages", default=None)
+# There is one standard error, so there is one bar, whichever thread asks for it.
+_bar: _Bar | None = None
+
+
+@contextmanager
+def staged_progress(title: str, stages: Collection[str] = ()) -> Iterator[None]:
+    """Keep the bar up for a job, whose `stages` are given in order. Every `progress_bar` inside draws on it."""
+    global _bar
+    is_watched = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    if _bar is not None or not is_watched:
+        yield
+        return
+    _bar = bar = _Bar(title, stages)
+    try:
+        yield
+    finally:
+        _bar = None
+        bar.close()
+
+
+def begin_stage(stage: str) -> None:
+    if bar := _bar:
+        bar.begin(stage)
 
 
 @contextmanager
 def progress_bar(title: str, total: int | None, *, done: int = 0, unit: str = "samples") -> Iterator[Advance]:
-    """Yields a function, safe to call from any thread, that moves the bar on by so many units."""
-    if stages := _stages.get():
-        yield stages.part(total)
-    elif _is_terminal():
-        with _bar(unit) as bar:
-            task = bar.add_task(title, total=total, completed=done)
-            yield lambda steps: bar.advance(task, steps)
-    else:
-        yield lambda _: None
-
-
-@contextmanager
-def staged_progress(title: str, shares: Mapping[str, float]) -> Iterator[None]:
-    """Show one bar, which every `progress_bar` inside moves on. `shares` are the stages' usual shares of the time."""
-    if not _is_terminal():
-        yield
-        return
-    with _bar(None) as bar:
-        token = _stages.set(_Stages(bar, title, shares))
+    """Yields a function, safe to call from any thread, that moves the bar on. Of nested ones, the outer counts."""
+    with staged_progress(title):
+        if (bar := _bar) is None or bar.is_counting:
+            yield lambda _: None
+            return
+        bar.is_counting = True
+        bar.show(title if bar.heading == title else f"{bar.heading}: {title.lower()}", total, done, unit)
         try:
-            yield
+            yield bar.advance
         finally:
-            _stages.reset(token)
+            bar.is_counting = False
 
 
-def begin_stage(stage: str) -> None:
-    if stages := _stages.get():
-        stages.begin(stage)
+def bar_hidden() -> AbstractContextManager[Any]:
+    """Clears the bar's line for a message."""
+    drawn = _bar.drawn if _bar else None
+    return nullcontext() if drawn is None else drawn.external_write_mode(file=sys.stderr)
 
 
-def _is_terminal() -> bool:
-    return bool(sys.stderr and sys.stderr.isatty())
-
-
-def _bar(unit: str | None) -> "Progress":
-    """It shows a count and a rate of `unit`, or else a percentage."""
-    from rich import progress
-    from rich.console import Console
-    from rich.text import Text
-
-    class Rate(progress.ProgressColumn):
-        def render(self, task: progress.Task) -> Text:
-            return Text(f"{task.speed or 0:,.1f} {unit}/s", style="progress.data.speed")
-
-    return progress.Progress(
-        "{task.description}",
-        progress.BarColumn(),
-        *((progress.MofNCompleteColumn(), Rate()) if unit else (progress.TaskProgressColumn(),)),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        refresh_per_second=4,
-        redirect_stdout=False,
-        # Stages move at different speeds, so only the whole run so far predicts the rest.
-        speed_estimate_period=30 if unit else float("inf"),
-    )
+def _tqdm() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Without ipywidgets, a notebook gets a text bar.
+        from tqdm.auto import tqdm
+    return tqdm

@@ -1,15 +1,66 @@
-"""Chooses the device that `--device` asks for."""
+"""Chooses a device. `auto` estimates from the size of the job whether the GPU would finish it sooner."""
 
 import ctypes
+from dataclasses import dataclass
 
-from calib.errors import CalibError, notify
+import onnx_ir as ir
+
+from calib.data.batch_stream import BatchStream
+from calib.data.batching import batched
+from calib.errors import CalibError, notify, option
+from calib.graph.model import Model
+from calib.graph.operators import Trait, has_trait, weight_axis
+from calib.graph.queries import name_of, operand
+from calib.graph.shapes import tensor_sizes
 from calib.runtime.cuda.opening import DRIVER_LIBRARY, open_context
 from calib.runtime.device import Device
-from calib.runtime.memory import Budget
-from calib.runtime.resources import usable_cores
-from calib.runtime.workload import Workload
+from calib.runtime.resources import Budget, usable_cores
 
 DEVICES = ("auto", "cpu", "cuda")
+
+# Measured on a Xeon beside an H100. They are constants, so that a command always picks the same device.
+_CPU_SECONDS_PER_MAC = 2.5e-11
+_CPU_SECONDS_PER_VALUE = 1e-9
+_GPU_SECONDS_PER_PASS = 5e-4
+_GPU_START_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """So many forward `passes` of `model` for each of `samples` from `stream`, or for each that it has."""
+
+    model: Model
+    stream: BatchStream
+    passes: int = 1
+    samples: int | None = None
+
+    def is_faster_on_gpu(self, threads: int) -> bool:
+        """A job of unknown size, such as a pipe, is taken to be large."""
+        if self.stream.count is None or (seconds := self._seconds_per_pass()) is None:
+            return True
+        passes = self.passes * min(self.samples or self.stream.count, self.stream.count)
+        return passes * seconds / threads > _GPU_START_SECONDS + passes * _GPU_SECONDS_PER_PASS
+
+    def _seconds_per_pass(self) -> float | None:
+        """On one core, for one sample of the first one's size."""
+        try:
+            (batch,) = batched(
+                [self.stream.feeder.decode(next(self.stream.samples()))], self.model.batch or 1
+            )
+        except (CalibError, StopIteration):  # The job itself reports that.
+            return None
+        sizes = tensor_sizes(self.model.ir, {name: array.shape for name, array in batch.feeds.items()})
+        layers = [node for node in self.model.ir.graph if has_trait(node, Trait.LAYER)]
+        macs = sum(sizes[name_of(node.outputs[0])] * _macs_per_output(node) for node in layers)
+        return (macs * _CPU_SECONDS_PER_MAC + sum(sizes.values()) * _CPU_SECONDS_PER_VALUE) / batch.size
+
+
+def _macs_per_output(layer: ir.Node) -> int:
+    """A product of two activations is left out, as it is seldom much of the work."""
+    if (weights := operand(layer, 1).const_value) is None or not weights.size:
+        return 0
+    shape = weights.shape.numpy()
+    return weights.size // shape[weight_axis(layer, 1, len(shape))]
 
 
 def choose_device(
@@ -24,7 +75,9 @@ def choose_device(
     if device not in DEVICES:
         raise CalibError(f"There is no device '{device}'. Choose one of: {', '.join(DEVICES)}.")
     if threads is not None and threads < 1:
-        raise CalibError(f"threads is {threads}. Give 1 or more, or leave it out to use every core.")
+        raise CalibError(
+            f"{option('threads')} is {threads}. Give 1 or more, or leave it out to use every core."
+        )
     threads, budget = threads or usable_cores(), Budget(memory)
     if device == "cpu":
         return Device(threads, budget)
@@ -36,7 +89,7 @@ def choose_device(
     except CalibError as error:
         if device == "cuda":
             raise CalibError(
-                f"calib cannot use --device cuda. {error} To run on the CPU, pass --device cpu."
+                f"calib cannot use the GPU. {error} To run on the CPU, set {option('device')} to cpu."
             ) from error
         notify(f"Using the CPU. {error}", expected=not _has_driver())
         return Device(threads, budget)

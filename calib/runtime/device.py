@@ -6,20 +6,29 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.ort_runner import OrtRunner
-from calib.runtime.blas import blas_threads
-from calib.runtime.memory import Budget
-from calib.runtime.runner import Runner
+from calib.runtime.resources import Budget, blas_threads
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+class Runner(Protocol):
+    """Takes a model's inputs by name, and gives the tensors that it was made for. Any number of threads may call it."""
+
+    def __call__(self, feeds: Feeds) -> Feeds: ...
+
+    def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
+        """The results of a call for each pass, sooner where the device can run them at once."""
 
 
 class Device:
@@ -102,3 +111,10 @@ class Device:
     def _pool(self) -> ThreadPoolExecutor:
         """One for all the short maps of a search, so a mapped function must not map. Its threads end with it."""
         return ThreadPoolExecutor(self.threads, "calib")
+
+
+def stacked_by_shape(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Neighbours of one shape along a new first axis, so that one call reduces them all. One alone is not copied."""
+    for _, group in groupby(arrays, lambda array: array.shape):
+        first, *rest = group
+        yield np.stack([first, *rest]) if rest else first[np.newaxis]

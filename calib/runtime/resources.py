@@ -1,41 +1,106 @@
-"""How many cores and how much memory this process may use, inside a container or a Slurm job too."""
+"""The cores and the memory that a job may use, inside a container or a Slurm job too."""
 
 import gc
-import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from numbers import Real
 from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
-from calib.heap import trim_heap
+import joblib
+import psutil
+from threadpoolctl import ThreadpoolController
 
-_ASSUMED_MEMORY = 8 * 2**30
+from calib.errors import CalibError
+from calib.graph.inputs import Feeds
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+# More gains no accuracy, and a fixed default gives every large machine the same result.
+_ENOUGH_TO_KEEP = 2**29
 # Python 3.12 starts with a few hundred frozen objects. A program that calls `gc.freeze` has many thousands.
 _FROZEN_BY_PYTHON = 2000
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = (math.ceil(quota / period) for quota, period in _control_group_limits("cpu.max"))
-    return min([cores, *quotas])
+    return int(joblib.cpu_count())
+
+
+def blas_threads(most: int) -> AbstractContextManager[Any]:
+    """Limits the BLAS libraries that are loaded by now. A lower limit of the user's own stays.
+
+    BLAS starts a thread for each core of the host, whatever a container's quota, and they spin after every call.
+    """
+    libraries = ThreadpoolController().select(user_api="blas")
+    return libraries.limit(
+        limits=min([max(int(most), 1), *(each["num_threads"] for each in libraries.info())])
+    )
+
+
+def within_threads(job: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Holds BLAS to the keyword `threads` of the decorated function."""
+
+    @wraps(job)
+    def limited(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        threads: Any = kwargs.get("threads")
+        with blas_threads(threads or usable_cores()):
+            return job(*args, **kwargs)
+
+    return limited
 
 
 def usable_memory() -> int:
-    physical = _ASSUMED_MEMORY
-    with suppress(AttributeError, ValueError, OSError):
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(limit for (limit,) in _control_group_limits("memory.max"))])
-
-
-def _control_group_limits(name: str) -> list[tuple[int, ...]]:
-    """The numbers in that file of this process's control group and of its parents, where any are set."""
-    limits = []
+    """The machine's, or the lowest limit on this process's control group and its parents."""
+    limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
         for group in (own, *own.parents):
             with suppress(OSError, ValueError):
-                limits.append(tuple(map(int, Path("/sys/fs/cgroup", group, name).read_text().split())))
-    return limits
+                limits.append(int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
+    return int(min(limits))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes for samples and activations. The model's weights come on top. `stated` is the user's own figure."""
+
+    stated: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.stated is not None and not (isinstance(self.stated, Real) and self.stated > 0):
+            raise CalibError(f"memory is {self.stated!r}. Give a number of bytes, such as 4 * 2**30.")
+
+    @cached_property
+    def total(self) -> int:
+        """For the forward passes that run at one time."""
+        return int(self.stated or usable_memory() // 2)
+
+    @property
+    def samples(self) -> int:
+        """For decoded samples that many passes will read."""
+        return self._to_keep // 4
+
+    @property
+    def activations(self) -> int:
+        """For tensors that are kept, so that the layers before them need not run again."""
+        return self._to_keep // 2
+
+    @property
+    def outputs(self) -> int:
+        """For the float model's outputs, with which every candidate is compared."""
+        return self._to_keep // 4
+
+    @property
+    def _to_keep(self) -> int:
+        return self.total if self.stated else min(self.total, _ENOUGH_TO_KEEP)
+
+
+def bytes_in(tensors: Feeds) -> int:
+    """A sequence, which ONNX Runtime returns as a list, counts as nothing."""
+    return sum(getattr(array, "nbytes", 0) for array in tensors.values())
 
 
 @contextmanager
@@ -56,3 +121,9 @@ def return_freed_memory() -> None:
     """Graphs hold cycles, so a discarded one keeps its weights until the collector runs."""
     gc.collect()
     trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed between long-lived blocks."""
+    if hasattr(psutil, "heap_trim"):  # musl has none.
+        psutil.heap_trim()

@@ -6,7 +6,7 @@ import pytest
 import calib
 from calib.graph.load import load_model
 from calib.runtime import choice
-from calib.runtime.workload import Workload
+from calib.runtime.choice import Workload
 from tests.support import save_model
 
 
