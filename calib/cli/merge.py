@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calib.cli.output import Format, FormatOption, show_result
-from calib.files import check_writable
+from calib.outputs import STATISTICS, check_outputs
 from calib.text import counted
 
 EXAMPLE = "calib merge shard-*.npz -o all.npz"
@@ -20,7 +20,7 @@ def command(
     """Merge statistics files into one, from which calib table can make a table."""
     from calib.stats.merge import merge
 
-    check_writable(output, inputs=tuple(stats))
+    check_outputs([(output, STATISTICS)], inputs=stats)
     merged = merge(stats)
     merged.write(output)
     result = {"samples": merged.samples, "tensors": len(merged.tensors), "files": {"statistics": str(output)}}

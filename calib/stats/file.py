@@ -4,7 +4,7 @@ import json
 import math
 import types
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from functools import cache
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
@@ -14,15 +14,17 @@ from numpy.typing import NDArray
 
 from calib import limits
 from calib.errors import CalibError
-from calib.files import PathLike, reading, replacing
+from calib.files import PathLike, reading
 from calib.npz import numpy_errors, open_npz, read_member
+from calib.outputs import STATISTICS, replacing
 from calib.stats.histogram import KEYS, LAST_MAGNITUDE, NEGATIVE, Histogram, keys_of
 from calib.stats.methods.entropy import BINS
 from calib.stats.methods.replay import Replay
 from calib.stats.records import Provenance, Tensor
+from calib.stats.summaries import CHANNELS, KEPT, LEVELS, TONES, Summaries
 
 FORMAT = "calib-statistics"
-VERSION = 1
+VERSION = 2
 
 Halves = tuple[Mapping[str, Histogram], Mapping[str, Histogram]]
 
@@ -32,14 +34,22 @@ class Contents(NamedTuple):
     halves: Halves
     provenance: Provenance
     replays: Mapping[str, Replay]
+    summaries: Summaries | None
 
 
 def write_statistics(path: PathLike, contents: Contents) -> None:
-    tensors, halves, provenance, replays = contents
+    tensors, halves, provenance, replays, summaries = contents
     histograms = [half[tensor.name] for tensor in tensors for half in halves]
-    about = {"format": FORMAT, "version": VERSION, "tensors": [asdict(tensor) for tensor in tensors]}
+    about = {
+        "format": FORMAT,
+        "version": VERSION,
+        "tensors": [asdict(tensor) for tensor in tensors],
+        "provenance": asdict(provenance),
+        "summarised": summaries and summaries.tensors,
+        "kept_samples": len(summaries.positions) if summaries else 0,
+    }
     arrays: dict[str, NDArray[Any]] = {
-        "about": np.frombuffer(json.dumps(about | {"provenance": asdict(provenance)}).encode(), np.uint8),
+        "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
         "bins": np.array([each.keys.size for each in histograms], np.int64).reshape(-1, 2),
         "extremes": np.array([each.scalars()[:2] for each in histograms], np.float32).reshape(-1, 2, 2),
         "non_finite": np.array([each.scalars()[2:] for each in histograms], np.int64).reshape(-1, 2, 3),
@@ -47,9 +57,11 @@ def write_statistics(path: PathLike, contents: Contents) -> None:
     if replays:
         arrays["replay_spans"] = np.array([replays[tensor.name].span for tensor in tensors])
         arrays["replay_counts"] = np.array([replays[tensor.name].counts for tensor in tensors])
+    if summaries:
+        arrays |= {key: array for key, array in vars(summaries).items() if key != "tensors"}
     # Not np.savez_compressed: its level of compression takes many times as long, for a little less size.
     with (
-        replacing(path) as file,
+        replacing(path, STATISTICS) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         for key, array in arrays.items():
@@ -79,7 +91,7 @@ def read_statistics(path: PathLike) -> Contents:
             raise CalibError(
                 f"{path} is not a statistics file. Make one with: calib run MODEL DATA --stats FILE"
             )
-        if about["version"] != VERSION:
+        if about["version"] not in (1, VERSION):
             raise CalibError(
                 f"{path} has format version {about['version']}, from a newer calib. Upgrade calib."
             )
@@ -119,8 +131,27 @@ def read_statistics(path: PathLike) -> Contents:
                 "a replay is out of range",
             )
             replays = dict(zip(names, map(Replay, spans.tolist(), linear), strict=True))
+        summaries = None if about.get("summarised") is None else _read_summaries(about, tensors, array)
     first, second = (dict(zip(names, histograms[half::2], strict=True)) for half in (0, 1))
-    return Contents(tensors, (first, second), provenance, replays)
+    return Contents(tensors, (first, second), provenance, replays, summaries)
+
+
+def _read_summaries(about: Any, tensors: Sequence[Tensor], array: Callable[..., NDArray[Any]]) -> Summaries:
+    names, rows = _typed(tuple[str, ...], about["summarised"]), _typed(int, about["kept_samples"])
+    _demand(0 < rows <= KEPT, "its number of kept samples is out of range")
+    known = set(names)
+    _demand(all(tensor.inputs or tensor.name in known for tensor in tensors), "a tensor lacks its summary")
+    summaries = Summaries(
+        names,
+        array("reach", np.float32, len(names), 2),
+        array("holders", np.int64, len(names), 2),
+        array("positions", np.int64, rows),
+        array("levels", np.float32, rows, len(names), len(LEVELS)),
+        array("tones", np.float32, rows, CHANNELS, len(TONES)),
+    )
+    unsigned = summaries.reach, summaries.holders, summaries.positions, summaries.levels
+    _demand(all((each >= 0).all() for each in unsigned), "a summary is out of range")
+    return summaries
 
 
 def _about(archive: zipfile.ZipFile, path: PathLike) -> Any:
@@ -173,7 +204,10 @@ def _typed(kind: Any, value: Any) -> Any:
     if origin is dict:
         return {key: _typed(arguments[1], item) for key, item in value.items()}
     if is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{name: _typed(hint, value[name]) for name, hint in _hints(kind).items()})
+        # A field that an older version lacks takes its default.
+        return kind(
+            **{name: _typed(hint, value[name]) for name, hint in _hints(kind).items() if name in value}
+        )
     return value
 
 

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from calib.errors import CalibError, warn
+from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.stats.records import Part, Provenance
 from calib.stats.statistics import Statistics, as_statistics
+from calib.stats.summaries import joined
 
 
 def merge(statistics: Iterable[Statistics | PathLike]) -> Statistics:
@@ -63,7 +64,10 @@ def added(one: Statistics, other: Statistics) -> Statistics:
         {name: histogram + theirs[name] for name, histogram in ours.items()}
         for ours, theirs in zip(one.halves, other.halves, strict=True)
     )
-    return Statistics(one.tensors, (first, second), provenance)
+    summaries = None
+    if one.summaries and other.summaries and one.summaries.tensors == other.summaries.tensors:
+        summaries = joined([one.summaries, other.summaries])
+    return Statistics(one.tensors, (first, second), provenance, {}, summaries)
 
 
 def warn_if_incomplete(provenance: Provenance) -> None:
@@ -83,15 +87,15 @@ def warn_if_incomplete(provenance: Provenance) -> None:
         if any(part.resume_at is not None for part in parts):
             warn(
                 f"These statistics of {parts[0].data} are the checkpoint of an unfinished run. "
-                "Continue it with --resume."
+                f"Continue it with {option('resume')}."
             )
 
 
 def _check_mergeable(each: Statistics, name: str, origins: list[tuple[str, Part]]) -> None:
     if each.replays:
         raise CalibError(
-            f"{name} was made with --match-tensorrt, which depends on the order of batches and cannot be merged. "
-            "Run without that flag."
+            f"{name} was made with {option('match_tensorrt')}, which depends on the order of batches and cannot be "
+            "merged. Run without it."
         )
     for part in each.provenance.parts:
         for origin, known in origins:
@@ -118,11 +122,11 @@ def _check_alike(each: Statistics, name: str, total: Statistics, first: str) -> 
         mine, others = ("; ".join(side.references) or "none" for side in (ours, theirs))
         raise CalibError(
             f"{name} has different plugin references ({mine}) than {first} ({others}). "
-            "Run every shard with the same --plugin files."
+            "Run every shard with the same plugin files."
         )
-    if each.tensors != total.tensors:
+    if each.halves[0].keys() != total.halves[0].keys():
         raise CalibError(
-            f"{name} holds different tensors than {first}. Run every shard with the same --plugin files."
+            f"{name} holds different tensors than {first}. Run every shard with the same plugin files."
         )
 
 

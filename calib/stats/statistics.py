@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from calib.errors import CalibError, notify
+from calib.errors import CalibError, notify, option
 from calib.files import PathLike
 from calib.stats.file import Contents, Halves, read_statistics, write_statistics
 from calib.stats.head import find_head
@@ -13,6 +13,7 @@ from calib.stats.histogram import Histogram
 from calib.stats.methods.method import DEFAULT_P, DEFAULT_PERCENTILE, Method, scale_for
 from calib.stats.methods.replay import Replay
 from calib.stats.records import Provenance, Tensor
+from calib.stats.summaries import Summaries
 from calib.table.header import make_header
 from calib.table.table import Table
 from calib.text import counted, notebook_html
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 class Statistics:
     """A histogram of every float tensor. Get one from `collect`, `merge` or `Statistics.read`.
 
+    Statistics from a version 1 file know no `fused` tensors, and have no `summaries` or `extremes`.
+
     Example:
         statistics = calib.collect("model.onnx", "samples.npy")
         statistics.write("model.stats.npz")
@@ -36,6 +39,7 @@ class Statistics:
     halves: Halves
     provenance: Provenance
     replays: Mapping[str, Replay] = field(default_factory=dict)
+    summaries: Summaries | None = None
 
     @classmethod
     def read(cls, path: PathLike) -> "Statistics":
@@ -44,7 +48,7 @@ class Statistics:
 
     def write(self, path: PathLike) -> None:
         """Save the statistics at `path`. An existing file is replaced only once the new one is complete."""
-        write_statistics(path, Contents(self.tensors, self.halves, self.provenance, self.replays))
+        write_statistics(path, Contents(*(getattr(self, name) for name in Contents._fields)))
 
     @property
     def samples(self) -> int:
@@ -55,6 +59,21 @@ class Statistics:
         """Of all the samples, in graph order."""
         first, second = self.halves
         return {tensor.name: first[tensor.name] + second[tensor.name] for tensor in self.tensors}
+
+    @cached_property
+    def head(self) -> tuple[str, ...]:
+        """The tensors that decode a detector's output."""
+        return tuple(find_head(self.tensors))
+
+    @cached_property
+    def extremes(self) -> dict[str, int]:
+        """For each tensor, the position in the data of a sample at which it reached its largest magnitude.
+
+        It is empty after merging different data sets, where a position no longer tells the sample.
+        """
+        if self.summaries is None or len({part.identity for part in self.provenance.parts}) > 1:
+            return {}
+        return self.summaries.extremes(self.tensors, self.histograms)
 
     def table(
         self,
@@ -83,14 +102,17 @@ class Statistics:
         header = make_header(trt_version, algorithm)
         excluded = matching(exclude, {tensor.name: tensor.op for tensor in self.tensors})
         if len(excluded) == len(self.tensors):
-            raise CalibError("--exclude matches every tensor, which would leave the table empty. Narrow it.")
+            raise CalibError(
+                f"{option('exclude')} matches every tensor, which would leave the table empty. Narrow it."
+            )
         thresholds = self.thresholds(Method(method, percentile, p))
         if not (quantize_head or self.replays) and (
-            head := [each for each in find_head(self.tensors) if each not in excluded]
+            head := [each for each in self.head if each not in excluded]
         ):
             notify(
                 f"The head stays in float: the {counted(len(head), 'tensor')} that decode this detector's output get "
-                "no scales, because INT8 would round its scores to zero. To quantize them too, pass --quantize-head."
+                "no scales, because INT8 would round its scores to zero. "
+                f"To quantize them too, pass {option('quantize_head')}."
             )
             excluded.update(head)
         return Table(

@@ -63,7 +63,7 @@ def edited_about(**changes):
 @pytest.mark.parametrize(
     ("key", "edit", "message"),
     [
-        ("about", edited_about(version=2), "Upgrade calib"),
+        ("about", edited_about(version=3), "Upgrade calib"),
         ("about", edited_about(format="other"), "not a statistics file"),
         ("about", edited_about(tensors=[{"name": 3}]), "int where str belongs"),
         ("about", lambda arrays: np.array([{}]), "pickled"),

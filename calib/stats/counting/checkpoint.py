@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from calib.data.sample import Sample
-from calib.errors import CalibError, notify
+from calib.errors import CalibError, notify, option
 from calib.files import PathLike
 from calib.stats.records import Provenance
 from calib.stats.statistics import Statistics
@@ -40,7 +40,8 @@ class Checkpoint:
         self._last_saved = time.monotonic()
         if self.stop_requested:
             notify(
-                f"Stopped after {counted(statistics.samples, 'sample')}, kept in {self._path}. Continue with --resume."
+                f"Stopped after {counted(statistics.samples, 'sample')}, kept in {self._path}. "
+                f"Continue with {option('resume')}."
             )
 
     def load(self) -> Statistics | None:
@@ -59,13 +60,13 @@ class Checkpoint:
                 "plugin references": run.references,
                 "data": [(part.run, part.resume_at) for part in run.parts],
                 "shard": [(part.shard, part.shards) for part in run.parts],
-                "--match-tensorrt batch size": run.replay_batch_size,
+                f"{option('match_tensorrt')} batch size": run.replay_batch_size,
             }
 
         if changed := [name for name, fact in facts(saved).items() if facts(now)[name] != fact]:
             raise CalibError(
                 f"{self._path} is the checkpoint of another run, which differs in its {' and '.join(changed)}. "
-                "Repeat the first command exactly, or leave out --resume to start afresh."
+                f"Repeat the first command exactly, or leave out {option('resume')} to start afresh."
             )
 
     def next_unless_stopped(self, flow: Iterator[Sample], default: None) -> Sample | None:

@@ -11,10 +11,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from calib import __version__
 from calib.data.feeder import Feeder
 from calib.data.sample import Sample
-from calib.errors import CalibError, notify
+from calib.errors import CalibError, notify, option
 from calib.extras import require
 from calib.graph.load import load_model
 from calib.graph.plugins import Reference
@@ -24,6 +23,7 @@ from calib.runtime.device import Device
 from calib.runtime.resources import usable_cores, usable_memory
 from calib.stats.counting.counter import counter_on
 from calib.stats.counting.job import Counter, Job, Tally, groups
+from calib.version import __version__
 
 # Tasks start small, so that little data still spreads, and grow, so that adding up results costs little.
 _FIRST_TASK, _LARGEST_TASK = 8, 256
@@ -53,7 +53,7 @@ def cluster_counter(
     job: Job, scheduler: str, device: str, threads: int | None, platforms: set[str]
 ) -> Iterator[Counter]:
     """`scheduler` is an address, or "local" for `threads` processes on this machine."""
-    distributed = require("distributed", extra="dask", purpose="--scheduler")
+    distributed = require("distributed", extra="dask", purpose=option("scheduler"))
     model, memory = job.model, job.memory
     if model.path is None:
         raise CalibError(
@@ -74,7 +74,8 @@ def cluster_counter(
             )
         except (OSError, ValueError) as error:
             raise CalibError(
-                f"No Dask scheduler answers at {scheduler} ({error}). Check the address, or pass --scheduler local."
+                f"No Dask scheduler answers at {scheduler} ({error}). "
+                f"Check the address, or give 'local' as {option('scheduler')}."
             ) from error
         references = tuple(model.references.values())
         orders = _Orders(
@@ -152,7 +153,7 @@ class _ClusterCounter:
         except Exception as error:
             raise CalibError(
                 f"The cluster failed ({type(error).__name__}: {error}). Check that its workers have calib "
-                f"{__version__} and enough memory, then continue with --resume."
+                f"{__version__} and enough memory, then continue with {option('resume')}."
             ) from error
         if isinstance(result, str):
             raise CalibError(

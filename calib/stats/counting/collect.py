@@ -8,22 +8,27 @@ from calib.data.batch_stream import BatchStream
 from calib.data.model_and_data import model_and_stream
 from calib.data.sample import Sample
 from calib.data.sources import Data
-from calib.errors import CalibError, notify, warn
-from calib.files import PathLike, check_writable
+from calib.errors import CalibError, notify, option, warn
+from calib.files import PathLike
 from calib.graph.load import ModelLike
 from calib.graph.plugins import Plugins
+from calib.outputs import STATISTICS, check_outputs
 from calib.progress import progress_bar
 from calib.runtime.choice import choose_device
+from calib.runtime.device import Device
 from calib.runtime.memory import Budget
 from calib.runtime.resources import return_freed_memory
 from calib.runtime.workload import Workload
 from calib.stats.counting.checkpoint import Checkpoint
-from calib.stats.counting.collection import Collection
+from calib.stats.counting.collection import Collection, Kept
 from calib.stats.counting.counter import counter_on
 from calib.stats.counting.derivation import derivations_for
 from calib.stats.counting.job import Counter, Job
 from calib.stats.statistics import Statistics
 from calib.text import counted, some
+
+# Where samples are to be kept, all of a lot's are held until it has been counted.
+_LOT_WHEN_KEEPING = 128
 
 
 def collect(
@@ -32,13 +37,14 @@ def collect(
     *,
     plugins: Plugins = (),
     match_tensorrt: bool = False,
-    device: str = "auto",
+    device: str | Device = "auto",
     threads: int | None = None,
     memory: int | None = None,
     scheduler: str | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60,
     resume: bool = False,
+    keep: Kept | None = None,
 ) -> Statistics:
     """Run an ONNX model over `data` once, and keep a histogram of every float tensor.
 
@@ -54,6 +60,7 @@ def collect(
         checkpoint: A file in which progress is kept. It is the caller's to delete.
         checkpoint_seconds: The time between checkpoints.
         resume: Whether to continue from `checkpoint`.
+        keep: Receives the samples that reach the extremes, for data that cannot be read again.
 
     Returns:
         The `Statistics`, from which `table` makes a calibration cache by any method without another pass.
@@ -62,7 +69,7 @@ def collect(
         images = calib.BatchStream("images/", preprocess="imagenet")
         calib.collect("model.onnx", images).table("entropy").write("model.cache")
     """
-    budget = Budget(memory)
+    budget = device.memory if memory is None and isinstance(device, Device) else Budget(memory)
     loaded, stream = model_and_stream(model, data, plugins)
     if loaded.has_qdq:
         raise CalibError(
@@ -71,8 +78,8 @@ def collect(
         )
     if match_tensorrt and (scheduler or stream.shard[1] > 1):
         raise CalibError(
-            "--match-tensorrt takes the batches in order, so it cannot be used with --shard or --scheduler. "
-            "Leave out one or the other."
+            f"{option('match_tensorrt')} takes the batches in order, so it cannot be used with {option('shard')} "
+            f"or {option('scheduler')}. Leave out one or the other."
         )
     stream = stream.for_inputs(loaded.inputs)
     # A replay divides each tensor by a range of its own, so no histogram follows from another.
@@ -85,9 +92,9 @@ def collect(
         budget.stated and budget.total,
         stream.stated_batch_size,
     )
-    collection = Collection(derivations, stream, replay=match_tensorrt)
+    collection = Collection(derivations, stream, replay=match_tensorrt, kept=keep)
     model_files = filter(None, (loaded.path, *loaded.weight_files))
-    check_writable(checkpoint, inputs=chain(model_files, stream.source.files))
+    check_outputs([(checkpoint, STATISTICS)], inputs=chain(model_files, stream.source.files))
     saver = Checkpoint(checkpoint, checkpoint_seconds)
     if resume and (saved := saver.load()):
         collection.restore(saved)
@@ -105,7 +112,7 @@ def collect(
                 lot = islice(collection.take(), stream.batch_size)
             else:
                 fetch = next if stream.source.count else saver.next_unless_stopped
-                lot = _until_due(collection.take(fetch), saver, loaded.batch)
+                lot = _until_due(collection.take(fetch), saver, loaded.batch, keep is not None)
             collection.count(counter, lot, advance)
             if saver.is_due and collection.samples and (saver.stop_requested or not collection.is_finished):
                 saver.save(collection.statistics(resumable=True))
@@ -122,7 +129,7 @@ def collect(
 def _counter(
     job: Job,
     stream: BatchStream,
-    device: str,
+    device: str | Device,
     threads: int | None,
     scheduler: str | None,
     platforms: set[str],
@@ -136,15 +143,21 @@ def _counter(
     else:
         from calib.stats.counting.cluster import cluster_counter
 
+        if isinstance(device, Device):
+            device, threads = "cpu" if type(device) is Device else "cuda", threads or device.threads
         with cluster_counter(job, scheduler, device, threads, platforms) as counter:
             yield counter
 
 
-def _until_due(samples: Iterator[Sample], checkpoint: Checkpoint, batch: int | None) -> Iterator[Sample]:
+def _until_due(
+    samples: Iterator[Sample], checkpoint: Checkpoint, batch: int | None, is_keeping: bool
+) -> Iterator[Sample]:
     """Ends between forward passes, so that a resumed run makes the very same ones."""
-    for sample in samples:
+    for taken, sample in enumerate(samples, 1):
         yield sample
-        if checkpoint.is_due and (sample.index + 1) % (batch or 1) == 0:
+        if (checkpoint.is_due or (is_keeping and taken >= _LOT_WHEN_KEEPING)) and (sample.index + 1) % (
+            batch or 1
+        ) == 0:
             return
 
 

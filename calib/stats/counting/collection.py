@@ -6,7 +6,7 @@ from itertools import islice
 from calib.data.batch_stream import BatchStream
 from calib.data.fingerprint import describe_function
 from calib.data.sample import Sample
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.graph.model import Model
 from calib.graph.plugins import stock_references
 from calib.progress import Advance
@@ -16,15 +16,36 @@ from calib.stats.histogram import Histogram
 from calib.stats.methods.replay import Replay
 from calib.stats.records import REFERENCE, Part, Provenance
 from calib.stats.statistics import Statistics
+from calib.stats.summaries import Summaries, joined, turns_of
+
+
+class Kept:
+    """Samples that `collect` holds on to, for data that cannot be read again, such as a pipe or a generator.
+
+    `samples` has them by position: those of `Statistics.extremes`, and `spread` others from all over the data.
+    """
+
+    def __init__(self, spread: int = 0) -> None:
+        self.spread = spread
+        self.samples: dict[int, Sample] = {}
+
+    def thin(self, summaries: Summaries) -> None:
+        positions = list(self.samples)
+        spread = [positions[index] for index in turns_of(positions).argsort()[: self.spread]]
+        wanted = {*spread, *summaries.holders.ravel().tolist()}
+        self.samples = {position: sample for position, sample in self.samples.items() if position in wanted}
 
 
 class Collection:
     """`position` samples are behind it, each of them counted or skipped."""
 
-    def __init__(self, derivations: Derivations, stream: BatchStream, *, replay: bool) -> None:
+    def __init__(
+        self, derivations: Derivations, stream: BatchStream, *, replay: bool, kept: Kept | None
+    ) -> None:
         self._derivations, self._stream, self._is_replay = derivations, stream, replay
         self._remaining = stream.samples()
-        self._tally = Tally()
+        self._tally, self._kept = Tally(), kept
+        self._has_all_summaries = True
         self._replays: dict[str, Replay] = {}
         self._input_ranges: dict[str, tuple[float, float]] = {}
         self.platforms: set[str] = set()
@@ -41,6 +62,8 @@ class Collection:
         """The samples that are left. Whatever is taken must then be counted."""
         while (sample := fetch(self._remaining, None)) is not None:
             self.position, self._latest = self.position + 1, sample
+            if self._kept is not None:
+                self._kept.samples[sample.position] = sample
             yield sample
         self.is_finished = True
 
@@ -49,14 +72,21 @@ class Collection:
             self._replayed(counter, samples, advance) if self._is_replay else counter.count(samples, advance)
         )
         self._tally.absorb(tally)
+        if self._kept is not None and self._tally.summaries:
+            self._kept.thin(joined(self._tally.summaries))
 
     def restore(self, saved: Statistics) -> None:
         for _ in islice(self.take(), saved.provenance.parts[0].resume_at if saved.provenance.parts else 0):
-            pass
+            if self._kept is not None and saved.summaries:
+                self._kept.thin(saved.summaries)
         first, second = (
             {name: half[name] for name in self._derivations.measured if name in half} for half in saved.halves
         )
         self._tally = Tally((first, second), saved.samples, list(saved.provenance.skipped))
+        if saved.summaries and saved.summaries.tensors == self._derivations.measured:
+            self._tally.note(saved.summaries)
+        else:
+            self._has_all_summaries = False
         self._replays = dict(saved.replays)
         self._input_ranges = saved.provenance.input_ranges
         self.platforms.update(saved.provenance.devices)
@@ -87,7 +117,7 @@ class Collection:
     def statistics(self, *, resumable: bool = False) -> Statistics:
         provenance = self.provenance(resumable=resumable)
         if not self.samples:
-            remedy = "Check the data, and any --first-batch or --shard."
+            remedy = f"Check the data, and any {option('first_batch')} or {option('shard')}."
             if provenance.skipped:
                 remedy = f"Every sample was skipped; the first: {provenance.skipped[0]}"
             raise CalibError(f"{self._stream.source.name} has no samples to calibrate on. {remedy}")
@@ -100,7 +130,8 @@ class Collection:
             )
         first, second = ({tensor.name: half[tensor.name] for tensor in tensors} for half in halves)
         replays = {name: self._replays[name] for name in first if self._is_replay}
-        return Statistics(tensors, (first, second), provenance, replays)
+        summaries = joined(self._tally.summaries) if self._has_all_summaries else None
+        return Statistics(tensors, (first, second), provenance, replays, summaries)
 
     def _replayed(self, counter: Counter, samples: Iterable[Sample], advance: Advance) -> Tally:
         """One batch runs twice: for its peaks, which set TensorRT's ranges, and then to be counted in them."""

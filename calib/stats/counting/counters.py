@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 
 from calib.stats.counting.kernel import DIGITS, LANES, MAGNITUDE, NO_EXTREMES, SLOTS, kernel
 from calib.stats.histogram import DROPPED_BITS, KEYS, NEGATIVE, ROUND_UP, Counts, Histogram, Keys
+from calib.stats.summaries import ABOVE, BELOW, LEVELS, MEAN
 
 _LAYOUT = np.dtype(
     [
         ("extremes", np.uint32, (3, LANES)),
+        ("levels", np.float32, len(LEVELS)),
         *((f"digit{i}", f"u{bits // 8}", SLOTS) for i, bits in enumerate(DIGITS)),
-    ]
+    ],
+    align=True,
 )
 # Fewer values than this are counted in less time than it takes to hand the GIL over and get it back.
 _WORTH_RELEASING_GIL = 2**14
@@ -28,14 +31,14 @@ class Counters:
     def __init__(self) -> None:
         self._kernel = kernel()
         memory = _untouched_zeros(_LAYOUT)
-        self._extremes, *self._digits = (memory[name][0] for name in _LAYOUT.names or ())
+        self._extremes, self._levels, *self._digits = (memory[name][0] for name in _LAYOUT.names or ())
         self._extremes.T[:] = NO_EXTREMES
-        self._addresses = [each.ctypes.data for each in (self._extremes, *self._digits)]
+        self._addresses = [each.ctypes.data for each in (self._extremes, self._levels, *self._digits)]
         self._finite = 0
         self._non_finite = [0, 0, 0]
 
-    def add(self, values: NDArray[Any]) -> None:
-        """Counts an array of any shape, as float32."""
+    def add(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """Counts an array of any shape, as float32. Returns its levels, which the next call overwrites."""
         if values.dtype != np.float32 or not values.flags.aligned:
             with np.errstate(over="ignore"):
                 values = values.astype(np.float32)
@@ -45,9 +48,15 @@ class Counters:
         self._finite += done
         if done < values.size:
             rest = values[done:]
-            for kind, found in enumerate((np.isnan(rest), rest == inf, rest == -inf)):
-                self._non_finite[kind] += int(np.count_nonzero(found))
-            self.add(rest[np.isfinite(rest)])
+            kinds = [np.count_nonzero(found) for found in (np.isnan(rest), rest == inf, rest == -inf)]
+            self._non_finite = [
+                int(known + more) for known, more in zip(self._non_finite, kinds, strict=True)
+            ]
+            levels = np.maximum(self._levels.copy(), self.add(rest[np.isfinite(rest)]))
+            levels[[ABOVE, BELOW]] += [inf if kinds[0] or infinities else 0 for infinities in kinds[1:]]
+            levels[MEAN] = inf
+            return levels
+        return self._levels
 
     def histogram(self) -> Histogram:
         """Of all that has been added."""

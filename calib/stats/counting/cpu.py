@@ -23,6 +23,7 @@ from calib.stats.counting.kernel import kernel
 from calib.stats.counting.threads import share_out
 from calib.stats.counting.watcher import Watcher
 from calib.stats.histogram import Histogram
+from calib.stats.summaries import LEVELS, Summaries, tones_of
 
 _Named = tuple[str, NDArray[Any]]
 
@@ -31,6 +32,7 @@ class CpuCounter:
     def __init__(self, job: Job, threads: int) -> None:
         self._job, self._threads = job, threads
         self._inputs = {spec.name for spec in job.model.inputs}
+        self._columns = {name: column for column, name in enumerate(job.tensors)}
         self._room = Budget(job.memory).total // (2 * threads)
         self._watcher = Watcher(job.model, job.tensors, threads, Budget(job.memory).total)
         kernel()  # Compiled once here, and not by each thread.
@@ -49,18 +51,25 @@ class CpuCounter:
 
         def count_pass(half: int, batch: Batch) -> None:
             each = Pass(batch, half)
-            copies = each.copies
+            copies, size = each.copies, batch.size
+            levels = np.zeros((size, len(self._columns), len(LEVELS)), np.float32)
             for name, array in self._float_tensors(each.feeds, anchors):
                 pool = idle.setdefault((copies, half, name), [])
                 try:
                     counters = pool.pop()
                 except IndexError:
                     counters = Counters()
-                counters.add(array)
+                if size > 1 and array.shape[:1] == (size,):
+                    for row in range(size):
+                        levels[row, self._columns[name]] = counters.add(array[row, ...])
+                else:
+                    levels[:, self._columns[name]] = counters.add(array)
                 pool.append(counters)
                 del array
+            summaries = Summaries.of(self._job.tensors, each.positions, levels[: each.samples], _tones(each))
             with tallying:
                 whole.samples += each.samples
+                whole.note(summaries)
 
         def work(own_groups: Iterator[list[Sample]]) -> None:
             for group in own_groups:
@@ -91,3 +100,9 @@ class CpuCounter:
             if room < 0:
                 held.clear()
         return held if room >= 0 else self._watcher.tensors(feeds)
+
+
+def _tones(each: Pass) -> NDArray[Any] | None:
+    with np.errstate(invalid="ignore", over="ignore"):
+        tones = tones_of(array[: each.samples] for array in each.feeds.values() if array.ndim)
+    return np.stack(tones, axis=-1) if tones else None

@@ -12,6 +12,9 @@ from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.progress import Advance
 from calib.stats.histogram import Histogram
+from calib.stats.summaries import Summaries, joined
+
+_SUMMARIES_BEFORE_JOINING = 128
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class Tally:
     halves: tuple[dict[str, Histogram], dict[str, Histogram]] = field(default_factory=lambda: ({}, {}))
     samples: int = 0
     skipped: list[str] = field(default_factory=list)
+    summaries: list[Summaries] = field(default_factory=list)
+
+    def note(self, *summaries: Summaries) -> None:
+        self.summaries += summaries
+        if len(self.summaries) > _SUMMARIES_BEFORE_JOINING:
+            self.summaries = [joined(self.summaries)]
 
     def add(self, half: int, name: str, histogram: Histogram) -> None:
         self.halves[half][name] = self.halves[half].get(name, Histogram()) + histogram
@@ -46,6 +55,8 @@ class Tally:
                 self.add(half, name, histogram)
         self.samples += other.samples
         self.skipped += other.skipped
+        if other.summaries:
+            self.summaries = [joined(self.summaries + other.summaries)]
 
     def whole(self) -> dict[str, Histogram]:
         first, second = self.halves
@@ -81,6 +92,10 @@ class Pass:
     @property
     def samples(self) -> int:
         return len(self.batch.samples)
+
+    @property
+    def positions(self) -> list[int]:
+        return [sample.position for sample in self.batch.samples]
 
     @property
     def copies(self) -> int:

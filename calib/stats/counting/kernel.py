@@ -1,14 +1,13 @@
 """The CPU's counting kernel, as LLVM instructions that llvmlite compiles for this processor on first use.
 
-That takes a few hundredths of a second and needs no cache. Numba takes a second and 80 MB more just to load
-the same kernel from its cache, which is a tenth of a short run.
+That takes a few hundredths of a second, and needs neither a cache nor a compiler.
 """
 
 import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial, reduce
 
 from llvmlite import binding as llvm
 from llvmlite import ir
@@ -32,9 +31,10 @@ _VALUES_PREFETCHED = 1024
 # Nearly all values lie within twelve octaves of the largest.
 _BUSY_KEYS = 12 * 1024
 _WORTH_PREFETCHING = 4096
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
-# Takes the address and number of float32 values, and the addresses of the extremes and of each digit's array.
+# Takes the address and number of float32 values, and the addresses of the extremes, of the levels to write for
+# these values alone, and of each digit's array.
 # Returns how many values it counted: all of them, unless it stopped just before a NaN or an infinity.
 Count = Callable[..., int]
 
@@ -60,24 +60,41 @@ def kernel() -> Kernel:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(source())), machine)
     engine.finalize_object()
     address = engine.get_function_address("count")
-    types = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c_void_p] * (1 + len(DIGITS))
+    types = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, *[ctypes.c_void_p] * (2 + len(DIGITS))
     return Kernel(ctypes.CFUNCTYPE(*types)(address), ctypes.PYFUNCTYPE(*types)(address), engine)
 
 
 def source() -> ir.Module:
     """Whole vectors first, and then what is left, one value at a time."""
     module = ir.Module()
-    arguments = _I32.as_pointer(), _I64, *(ir.IntType(bits).as_pointer() for bits in (32, *DIGITS))
+    arguments = _I32.as_pointer(), _I64, *(ir.IntType(bits).as_pointer() for bits in (32, 32, *DIGITS))
     function = ir.Function(module, ir.FunctionType(_I64, arguments), "count")
     code = ir.IRBuilder(function.append_basic_block())
     _prefetch_counters(code)
-    code.ret(_count_vectors(code, _count_vectors(code, _I64(0), LANES), 1))
+    position, vectors = _count_vectors(code, _I64(0), LANES)
+    position, rest = _count_vectors(code, position, 1)
+    _store_levels(code, *(some + more for some, more in zip(vectors, rest, strict=True)))
+    code.ret(position)
     return module
+
+
+def _store_levels(
+    code: ir.IRBuilder, signed: list[ir.Value], unsigned: list[ir.Value], sums: list[ir.Value]
+) -> None:
+    """From each lane's extremes and sum of magnitudes, as the bits of three floats."""
+    _, size, _, levels, *_ = code.function.args
+    above = reduce(partial(_greater, code, code.icmp_signed), signed, _I32(0))
+    lowest = reduce(partial(_greater, code, code.icmp_unsigned), unsigned, _I32(MAGNITUDE + 1))
+    mean = code.fdiv(
+        reduce(code.fadd, sums), code.sitofp(_greater(code, code.icmp_signed, size, _I64(1)), _F32)
+    )
+    for level, bits in enumerate((above, code.and_(lowest, _I32(MAGNITUDE)), code.bitcast(mean, _I32))):
+        code.store(bits, code.gep(levels, [_I64(level)]))
 
 
 def _prefetch_counters(code: ir.IRBuilder) -> None:
     """The forward pass has pushed the busy counters out of the cache, and in order they come back fastest."""
-    _, size, extremes, counters, *_ = code.function.args
+    _, size, extremes, _, counters, *_ = code.function.args
     with code.if_then(code.icmp_signed(">=", size, _I64(_WORTH_PREFETCHING))):
         # The first lane's extremes are near enough to each sign's largest key.
         tops = [code.load(code.gep(extremes, [_I64(row * LANES)])) for row in (0, 1)]
@@ -95,22 +112,22 @@ def _prefetch_counters(code: ir.IRBuilder) -> None:
         code.position_at_end(end)
 
 
-def _count_vectors(code: ir.IRBuilder, start: ir.Value, lanes: int) -> ir.Value:
-    """A loop over `lanes` values at a time from `start`. Returns the position at which it ends."""
-    values, size, extremes, *digits = code.function.args
-    vector = ir.VectorType(_I32, lanes)
+def _count_vectors(code: ir.IRBuilder, start: ir.Value, lanes: int) -> tuple[ir.Value, list[list[ir.Value]]]:
+    """A loop over `lanes` values at a time from `start`. Returns where it ends, and the lanes for `_store_levels`."""
+    values, size, extremes, _, *digits = code.function.args
+    vector, floats = ir.VectorType(_I32, lanes), ir.VectorType(_F32, lanes)
 
     def vector_at(array: ir.Value, index: ir.Value) -> ir.Value:
         return code.bitcast(code.gep(array, [index]), vector.as_pointer())
 
     homes = [vector_at(extremes, _I64(row * LANES)) for row in range(len(NO_EXTREMES))]
-    initial = [start, *(code.load(home, align=4) for home in homes)]
+    initial = [start, *map(vector, NO_EXTREMES[:2]), code.load(homes[2], align=4), floats(0.0)]
     before = code.block
     loop, check, count, end = (code.append_basic_block() for _ in range(4))
     code.branch(loop)
 
     code.position_at_end(loop)
-    state = position, signed, unsigned, least = [code.phi(value.type) for value in initial]
+    state = position, signed, unsigned, least, total = [code.phi(value.type) for value in initial]
     following = code.add(position, _I64(lanes))
     code.cbranch(code.icmp_signed("<=", following, size), check, end)
 
@@ -128,9 +145,10 @@ def _count_vectors(code: ir.IRBuilder, start: ir.Value, lanes: int) -> ir.Value:
     less_one = code.sub(magnitudes, vector(1))
     updated = [
         following,
-        code.select(code.icmp_signed(">", bits, signed), bits, signed),
-        code.select(code.icmp_unsigned(">", bits, unsigned), bits, unsigned),
+        _greater(code, code.icmp_signed, bits, signed),
+        _greater(code, code.icmp_unsigned, bits, unsigned),
         code.select(code.icmp_unsigned("<", less_one, least), less_one, least),
+        code.fadd(total, code.bitcast(magnitudes, floats)),
     ]
     for slot in [code.zext(code.extract_element(slots, _I32(lane)), _I64) for lane in range(lanes)]:
         _increment(code, digits, slot)
@@ -140,9 +158,20 @@ def _count_vectors(code: ir.IRBuilder, start: ir.Value, lanes: int) -> ir.Value:
     code.branch(loop)
 
     code.position_at_end(end)
-    for extreme, home in zip(state[1:], homes, strict=True):
-        code.store(extreme, home, align=4)
-    return position
+    for extreme, compare, home in (
+        (signed, code.icmp_signed, homes[0]),
+        (unsigned, code.icmp_unsigned, homes[1]),
+    ):
+        code.store(_greater(code, compare, extreme, code.load(home, align=4)), home, align=4)
+    code.store(least, homes[2], align=4)
+    return position, [
+        [code.extract_element(each, _I32(lane)) for lane in range(lanes)]
+        for each in (signed, unsigned, total)
+    ]
+
+
+def _greater(code: ir.IRBuilder, compare: Callable[..., ir.Value], a: ir.Value, b: ir.Value) -> ir.Value:
+    return code.select(compare(">", a, b), a, b)
 
 
 def _increment(code: ir.IRBuilder, digits: list[ir.Value], slot: ir.Value) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calib.errors import CalibError, notify
+from calib.errors import CalibError, notify, option
 from calib.graph.inputs import Feeds
 from calib.graph.liveness import Liveness
 from calib.graph.model import Model
@@ -63,7 +63,7 @@ class Watcher:
         if lanes < self._threads:
             notify(
                 f"A sample needs about {working_set >> 20:,} MiB, so only {lanes} run at a time. "
-                "To use more threads, raise --memory."
+                f"To use more threads, raise {option('memory')}."
             )
         budget = max(0, self._memory // lanes - working_set)
         is_optimised = self._model is not self._original

@@ -1,5 +1,6 @@
 """Counts a job on the GPU: only pixels are uploaded, and only histograms downloaded."""
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from calib.data.batching import Batch, attempted
@@ -27,6 +30,7 @@ from calib.stats.counting.cuda.feeding import Stack, Stacker, Uploader, size_of
 from calib.stats.counting.cuda.sizing import depth_for
 from calib.stats.counting.job import Job, Pass, Tally, groups, passes
 from calib.stats.histogram import Histogram
+from calib.stats.summaries import BELOW, LEVELS, Summaries, tones_of
 from calib.text import counted
 
 # Any further, and staged copies would pile up, and the progress bar would run ahead of the GPU.
@@ -39,6 +43,43 @@ class _Counts:
 
     histograms: dict[str, GpuHistogram]
     used: set[str] = field(default_factory=set)
+
+
+class _Levels:
+    """The summaries of one stack's samples, which stay on the GPU until the stack has run."""
+
+    def __init__(self, tensors: tuple[str, ...], stack: Stack, feeds: Mapping[str, Tensor]) -> None:
+        self._tensors, self._passes, self._size = tensors, len(stack), stack[0].batch.size
+        self._samples = stack[0].samples
+        self._positions = [position for each in stack for position in each.positions]
+        images = (values[:, : self._samples].flatten(0, 1) for values in feeds.values() if values.ndim > 1)
+        tones = tones_of(images)
+        self._tones = torch.stack(tones, dim=-1).float() if tones else None
+        device = next(iter(feeds.values())).device
+        self._levels = torch.zeros((len(tensors), len(LEVELS), self._passes * self._size), device=device)
+
+    def add(self, column: int, values: Tensor) -> None:
+        """`values` has the stack's axis first, or an axis of 1 if it is the same in every pass."""
+        if not values.numel():
+            return
+        apart = self._size if values.shape[1:2] == (self._size,) else 1
+        rows = values.reshape(len(values), apart, -1).float()
+        lowest, highest = torch.aminmax(rows, dim=2)
+        mean = torch.linalg.vector_norm(rows, 1, dim=2) / rows.shape[2]
+        self._levels[column].view(-1, self._passes, self._size).copy_(torch.stack([highest, lowest, mean]))
+
+    def start_download(self) -> None:
+        self._levels = self._levels.to("cpu", non_blocking=True)
+        self._tones = None if self._tones is None else self._tones.to("cpu", non_blocking=True)
+
+    def summaries(self) -> Summaries:
+        """Only once the GPU has finished the download."""
+        levels = self._levels.numpy().reshape(-1, len(LEVELS), self._passes, self._size)[..., : self._samples]
+        levels = levels.reshape(len(levels), len(LEVELS), -1).transpose(2, 0, 1).copy()
+        levels[..., BELOW] *= -1
+        levels = np.where(np.isnan(levels), math.inf, levels.clip(0) + 0.0).astype(np.float32)
+        tones = None if self._tones is None else self._tones.numpy()
+        return Summaries.of(self._tensors, self._positions, levels, tones)
 
 
 class GpuCounters:
@@ -62,6 +103,7 @@ class CudaCounter:
     def __init__(self, gpu: Gpu, job: Job) -> None:
         self._cuda, self._job, self._threads = gpu.cuda, job, gpu.threads
         self._inputs = {spec.name for spec in job.model.inputs}
+        self._columns = {name: column for column, name in enumerate(job.tensors)}
         self._program = Program(job.model, job.tensors, gpu.cuda.device, gpu.checks, counted=True)
         self._uploader = Uploader(gpu.cuda, job.feeder)
         self._decoder = Decoder(job.feeder, gpu.threads)
@@ -74,18 +116,25 @@ class CudaCounter:
     ) -> Tally:
         tally = Tally()
         counts: dict[tuple[int, int], _Counts] = {}
-        queued: deque[Any] = deque()
+        queued: deque[tuple[list[_Levels], Any]] = deque()
+
+        def finish_oldest() -> None:
+            parts, mark = queued.popleft()
+            mark.synchronize()
+            tally.note(*(levels.summaries() for levels in parts))
+
         for stack in self._stacks(samples, tally, advance):
             with self._cuda.active():
                 if (key := (stack[0].half, stack[0].copies)) not in counts:
                     counts[key] = self._fresh_counts(anchors or {})
-                self._count_in_parts(stack, counts[key], set())
-                queued.append(self._cuda.mark())
+                queued.append((self._count_in_parts(stack, counts[key], set()), self._cuda.mark()))
                 if len(queued) > _STACKS_AHEAD:
-                    queued.popleft().synchronize()
+                    finish_oldest()
             tally.samples += (done := sum(each.samples for each in stack))
             advance(done)
         with self._cuda.active():
+            while queued:
+                finish_oldest()
             for (half, copies), each in counts.items():
                 for name in filter(each.used.__contains__, self._job.tensors):
                     tally.add(half, name, each.histograms[name].download().divided(copies))
@@ -154,11 +203,10 @@ class CudaCounter:
                 raise out_of_memory_error(self._cuda, self._job.model.name) from error
             raise
 
-    def _count_in_parts(self, stack: Stack, counts: _Counts, done: set[str]) -> None:
+    def _count_in_parts(self, stack: Stack, counts: _Counts, done: set[str]) -> list[_Levels]:
         """After a failure, the parts leave out the tensors in `done`, so that nothing is counted twice."""
         try:
-            self._count(stack, counts, done)
-            return
+            return [self._count(stack, counts, done)]
         except RuntimeRefusal as error:
             if len(stack) == 1:
                 raise CalibError(f"{error} The sample was {stack[0].name}.") from error
@@ -172,10 +220,11 @@ class CudaCounter:
                 raise out_of_memory_error(self._cuda, self._job.model.name) from error
             depth = self._shrink(len(stack) // 2, f"{self._cuda.name} ran out of memory", stack[0])
         # Out here, because an exception keeps the failed attempt's tensors alive.
-        start = 0
+        start, parts = 0, []
         while part := stack[start : start + max(min(depth, self._capacity // size_of(stack[0])), 1)]:
-            self._count_in_parts(part, counts, set(done))
+            parts += self._count_in_parts(part, counts, set(done))
             start += len(part)
+        return parts
 
     def _shrink(self, depth: int, cause: str, example: Pass) -> int:
         if depth * size_of(example) < self._capacity:
@@ -184,21 +233,31 @@ class CudaCounter:
             notify(f"{self._job.model.name} now runs on {batch} at a time, because {cause}.")
         return depth
 
-    def _count(self, stack: Stack, counts: _Counts, done: set[str]) -> None:
+    def _count(self, stack: Stack, counts: _Counts, done: set[str]) -> _Levels:
+        feeds = self._uploader.on_gpu(stack)
+        levels = _Levels(self._job.tensors, stack, feeds)
+
         def count(seen: Observed) -> Tensor:
             name, values, stacked, epilogue = seen
-            histogram = None if name in done else counts.histograms.get(name)
-            if histogram is None or not (values.is_floating_point() or name in self._inputs):
+            is_counted = name in self._columns and (values.is_floating_point() or name in self._inputs)
+            on_gpu = (
+                values if stacked or not is_counted else values.to(self._cuda.device, non_blocking=True)[None]
+            )
+            if is_counted:
+                levels.add(self._columns[name], epilogue.biased(on_gpu) if epilogue else on_gpu)
+            if name in done or not is_counted:
                 return epilogue.clamped(epilogue.biased(values)) if epilogue else values
             if stacked:
-                values = histogram.add(values, epilogue=epilogue)
+                values = counts.histograms[name].add(values, epilogue=epilogue)
             else:
-                histogram.add(values.to(self._cuda.device, non_blocking=True), weight=len(stack))
+                counts.histograms[name].add(on_gpu, weight=len(stack))
             done.add(name)
             counts.used.add(name)
             return values
 
-        self._program.run(self._uploader.on_gpu(stack), count)
+        self._program.run(feeds, count)
+        levels.start_download()
+        return levels
 
 
 def _shapes(each: Pass) -> tuple[tuple[int, ...], ...]:

@@ -53,6 +53,11 @@ def assert_same_on_both(model, data, **options):
     for name, replay in on_cpu.replays.items():
         assert on_gpu.replays[name].span == replay.span
         np.testing.assert_array_equal(on_gpu.replays[name].counts, replay.counts)
+    assert on_gpu.extremes == on_cpu.extremes
+    for name, right in vars(on_cpu.summaries).items():
+        if name != "tensors":
+            rtol = 1e-2 if name == "tones" else 1e-5  # Tones are worked out in the input's own type.
+            np.testing.assert_allclose(getattr(on_gpu.summaries, name), right, rtol, 1e-5, err_msg=name)
     return on_gpu
 
 
@@ -97,7 +102,7 @@ def test_bad_images_are_skipped_or_refused_as_on_the_cpu(tmp_path):
     (folder / "002.png").write_bytes(b"not an image")
     with pytest.warns(calib.CalibWarning, match="002.png"):
         assert_same_on_both(network(tmp_path), calib.BatchStream(folder, preprocess="raw", skip_bad=True))
-    with pytest.raises(calib.CalibError, match=r"002\.png.*--skip-bad"):
+    with pytest.raises(calib.CalibError, match=r"002\.png.*skip.bad"):
         calib.collect(network(tmp_path), calib.BatchStream(folder, preprocess="raw"), device="cuda")
 
 
