@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from calib.errors import CalibError, notify
 from calib.files import PathLike, first_bytes, is_onnx_file, read_bytes
 from calib.outputs import Kind, write_file
-from calib.table.formats import tensorrt
 from calib.table.formats.contents import Contents
 from calib.table.formats.detect import has_signature, read_any, size_limit, writer_for
+from calib.table.formats.lines import is_plain_cache
 from calib.table.header import DEFAULT_VERSION, LEGACY, dotted, make_header, parse_header
 from calib.table.scale import float32, is_usable, range_of, scale_of, to_hex
 from calib.text import counted, notebook_html, some
@@ -74,7 +74,7 @@ class Table(Mapping[str, float]):
             has_header=contents.header is not None,
             repeats=_repeats(contents) if len(table) < len(contents.entries) else {},
             losses=contents.losses,
-            verbatim=data if format == "tensorrt" and tensorrt.is_plain(data, table.header) else None,
+            verbatim=data if format == "tensorrt" and is_plain_cache(data, table.header) else None,
         )
         repeats = table._origin.repeats
         if conflicting := [name for name, scales in repeats.items() if len(set(map(to_hex, scales))) > 1]:

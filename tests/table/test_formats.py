@@ -249,7 +249,7 @@ def test_a_name_with_two_scales_is_never_settled_in_silence(caplog):
 @pytest.mark.parametrize("item", [b"{}", b"[]", b'{"a":0}', b"0"])
 def test_json_with_more_parts_than_any_table_is_refused_unparsed(item, monkeypatch):
     monkeypatch.setattr(limits, "TABLE_TENSORS", 100)
-    with pytest.raises(CalibError, match="too large for a table"):
+    with pytest.raises(CalibError, match="limit of 100 tensors"):
         Table.from_bytes(b'{"tensors":[' + (item + b",") * 2000)
     full = Table({f"t{number}": 1.0 for number in range(100)})
     for format in ("json", "ort-json"):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from calib import limits
 from calib.errors import CalibError
@@ -26,6 +27,16 @@ class Contents:
     entries: Sequence[tuple[str, float]]
     header: str | None = None
     losses: Sequence[str] = ()
+
+
+class JsonObject(dict[str, Any]):
+    """A dict that remembers repeated keys, which lint reports."""
+
+    __slots__ = ("pairs",)
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
 
 
 def table_lines(text: str, source: str) -> Iterator[tuple[int, str]]:

@@ -1,5 +1,6 @@
 """Detects a table's format from its content, since TensorRT and ONNX Runtime both write a `.cache`."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,25 +8,25 @@ from pathlib import Path
 from calib import limits
 from calib.errors import CalibError, did_you_mean
 from calib.files import decode_text
-from calib.table.formats import calib_csv, calib_json, json_text, ort_flatbuffers, ort_json, tensorrt
-from calib.table.formats.contents import Contents, check_count, damaged, excerpt
-from calib.table.formats.range_lines import ORT_CACHE, RANGES
+from calib.table.formats import ort, rows
+from calib.table.formats.contents import Contents, JsonObject, check_count, damaged, excerpt
+from calib.table.formats.lines import ORT_CACHE, RANGES, read_cache, write_cache
 from calib.table.header import is_header
 
 Writer = Callable[[Mapping[str, float], str], bytes]
 
 WRITERS: dict[str, Writer] = {
-    "tensorrt": tensorrt.write,
-    "ort-json": ort_json.write,
+    "tensorrt": write_cache,
+    "ort-json": ort.write_json,
     "ort-cache": ORT_CACHE.write,
-    "ort-flatbuffers": ort_flatbuffers.write,
+    "ort-flatbuffers": ort.write_flatbuffers,
     "ranges": RANGES.write,
-    "json": calib_json.write,
-    "csv": calib_csv.write,
+    "json": rows.write_json,
+    "csv": rows.write_csv,
 }
 _LINE_READERS: dict[str, Callable[[str, str], Contents]] = {
-    "tensorrt": tensorrt.read,
-    "csv": calib_csv.read,
+    "tensorrt": read_cache,
+    "csv": rows.read_csv,
     "ranges": RANGES.read,
     "ort-cache": ORT_CACHE.read,
 }
@@ -69,8 +70,8 @@ def read_any(data: bytes, source: str, folder: Path | None = None) -> tuple[str,
     for magic, explanation in _MISTAKEN_FILES.items():
         if data.startswith(magic) and not _starts_with_a_range(data):
             raise CalibError(f"{source} {explanation}")
-    if ort_flatbuffers.recognises(data):
-        format, contents = "ort-flatbuffers", ort_flatbuffers.read(data, source)
+    if ort.is_flatbuffers(data):
+        format, contents = "ort-flatbuffers", ort.read_flatbuffers(data, source)
     elif _is_onnx(data):
         from calib.table.formats import qdq
 
@@ -95,10 +96,17 @@ def _read_text(text: str, source: str) -> tuple[str, Contents]:
     if not _JSON.match(text):
         format = _line_format(text, source)
         return format, _LINE_READERS[format](text, source)
-    document = json_text.parse(text, source)
-    if calib_json.recognises(document):
-        return "json", calib_json.read(document, source)
-    return "ort-json", ort_json.read(document, source)
+    # Parsed JSON can take fifty times the size of its text. No format spends 16 of these marks on a tensor.
+    check_count(sum(map(text.count, "{[,")) // 16, source)
+    try:
+        document = json.loads(text.strip("\ufeff\0\x1a"), object_pairs_hook=JsonObject, parse_int=float)
+    except json.JSONDecodeError as error:
+        raise damaged(source, error.lineno, "", f"is not JSON ({error.msg}, column {error.colno})") from None
+    except RecursionError:
+        raise CalibError(f"{source} nests too deeply to be a table. Check the path.") from None
+    if rows.is_json(document):
+        return "json", rows.read_json(document, source)
+    return "ort-json", ort.read_json(document, source)
 
 
 def _line_format(text: str, source: str) -> str:
@@ -133,4 +141,4 @@ def _vote(line: str) -> str | None:
         return "ranges"
     if ORT_CACHE.fits(line):
         return "ort-cache"
-    return "csv" if calib_csv.delimiter_of(line) else None
+    return "csv" if rows.delimiter_of(line) else None
