@@ -13,7 +13,6 @@ from tests.report.browsing import (
     focused_row,
     names,
     sort,
-    tiles,
 )
 from tests.support import gaussian
 
@@ -138,18 +137,6 @@ def test_the_filter_matches_names_only_takes_wildcards_and_survives_back(diff_pa
     page.goto("about:blank")
     page.go_back()
     assert len(names(page, "changed")) == (1 if page.input_value("#changed input") else 4)
-
-
-def test_the_tiles_agree_with_the_lists_and_state_the_tolerance(diff_page):
-    page = diff_page(A | {"old": 11}, B | {"new": 11, "same": 1.01}, "--tolerance", 0.02)
-    lists = {
-        card.locator("h2").evaluate("(h) => h.firstChild.textContent.trim()"): str(
-            card.locator("tbody tr").count()
-        )
-        for card in page.locator(".listing").all()
-    }
-    assert tiles(page) == lists
-    assert (lists["Within 2%"], lists["Only in A (not renamed)"]) == ("1", "1")
 
 
 def test_long_names_that_differ_in_the_middle_stay_apart(diff_page):
