@@ -12,7 +12,7 @@ from calib.audit.formatting import decimal
 from calib.audit.names import filtered, natural_key
 from calib.audit.summary import Summary, header_in_words, header_or_none, summarise
 from calib.cli.output import Format, FormatOption, columns, say, say_json
-from calib.table.formats.calib_json import entry
+from calib.table.formats.rows import entry
 from calib.table.header import parse_header
 from calib.table.scale import range_of, to_hex
 from calib.table.table import Table, origin_of

@@ -15,7 +15,7 @@ from calib.errors import CalibError, option
 from calib.files import PathLike
 from calib.report import markdown
 from calib.report.page import for_chart, write_page
-from calib.table.formats.calib_csv import as_cell, csv_text
+from calib.table.formats.rows import as_cell, csv_text
 from calib.table.scale import is_usable, range_of
 from calib.table.table import Table, origin_of
 from calib.text import printable
