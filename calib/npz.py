@@ -15,7 +15,7 @@ from calib import limits
 from calib.errors import CalibError
 from calib.files import PathLike
 
-_HEADER_BYTES = 2**16
+_HEADER_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class ArrayHeader:
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
+    # Where the values begin.
+    offset: int
 
     @property
     def nbytes(self) -> int:
@@ -53,21 +55,19 @@ def open_npz(file: IO[bytes], name: PathLike) -> zipfile.ZipFile:
     return archive
 
 
-def read_layout(file: IO[bytes], size: int, name: PathLike) -> ArrayHeader:
-    """Read the header of an `.npy` of `size` bytes, and leave `file` at its first value."""
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    # NumPy reads a header of any claimed length before it checks that length.
-    length = file.read(2 if is_first_version else 4)
-    header = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _HEADER_BYTES)))
+def read_header(file: IO[bytes], size: int, name: PathLike) -> ArrayHeader:
+    """Read and check the header of an `.npy` of `size` bytes."""
+    head = io.BytesIO(file.read(_HEADER_BYTES))  # NumPy would read a header of any claimed length.
+    is_first_version = np.lib.format.read_magic(head) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    layout = ArrayHeader(*read(header))
-    if layout.dtype.hasobject:
+    header = ArrayHeader(*read(head), head.tell())
+    if header.dtype.hasobject:
         raise CalibError(f"{name} holds pickled objects, which could run code. Save plain arrays instead.")
-    if min(layout.shape, default=0) < 0 or file.tell() + layout.nbytes > size:
+    if min(header.shape, default=0) < 0 or header.offset + header.nbytes > size:
         raise CalibError(f"{name} is cut off: an array is shorter than its header says. Write it again.")
-    if not layout.nbytes and max(layout.shape, default=0) > limits.EMPTY_ROWS:
-        raise CalibError(f"{name} has an array of the shape {layout.shape}, with no values. Write it again.")
-    return layout
+    if not header.nbytes and max(header.shape, default=0) > limits.EMPTY_ROWS:
+        raise CalibError(f"{name} has an array of the shape {header.shape}, with no values. Write it again.")
+    return header
 
 
 def read_member(archive: zipfile.ZipFile, key: str, name: PathLike, max_bytes: int) -> NDArray[Any]:
@@ -75,6 +75,6 @@ def read_member(archive: zipfile.ZipFile, key: str, name: PathLike, max_bytes: i
     if size > max_bytes + _HEADER_BYTES:
         raise CalibError(f"{name} is damaged: '{key}' is larger than it can be. Write it again.")
     with archive.open(f"{key}.npy") as file:
-        layout = read_layout(file, size, name)
-        values = np.frombuffer(file.read(), layout.dtype, math.prod(layout.shape))
-    return values.reshape(layout.shape, order="F" if layout.fortran_order else "C")
+        read_header(file, size, name)
+        file.seek(0)
+        return np.lib.format.read_array(file)

@@ -1,27 +1,29 @@
-"""`BatchStream`, which reads preprocessed samples in batches."""
+"""`BatchStream`, a cursor that reads a `Dataset` in batches."""
 
-import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from calib.data.batching import Skip, decoded, stacked
+from calib.data.dataset import Dataset
 from calib.data.feeder import Decoded, Feeder
-from calib.data.fingerprint import describe_function
-from calib.data.labels import Labels
-from calib.data.preprocess import PRESET_HELP, Preprocess, PreprocessLike, as_preprocess
-from calib.data.sample import Label, Sample
-from calib.data.selection import Selection
+from calib.data.labels import GivenLabels
+from calib.data.preprocess import PreprocessLike, as_preprocess
+from calib.data.sample import Label, Sample, Source
+from calib.data.sheet import Columns
 from calib.data.sources import Data, open_source
-from calib.data.yolo_dataset import Split, YoloDataset
-from calib.errors import CalibError, warn
+from calib.data.yolo_dataset import YoloDataset
+from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.graph.inputs import Feeds, InputSpec
+
+if TYPE_CHECKING:
+    from calib.graph.model import Model
 
 Arrays = NDArray[Any] | Feeds
 
@@ -35,7 +37,8 @@ class BatchStream:
             arrays; or an iterable of those or of `(x, y)` batches, such as a DataLoader.
         batch_size: The number of samples per batch. The default is 1, or the model's fixed batch size.
         max_batches: The most batches to read.
-        preprocess: For images: a preset's name, a config file, a `Preprocess` or a function.
+        preprocess: For images: a preset's name, a config file, a `Preprocess` or a function. The default
+            is what the model states, as an Ultralytics export does, and a dict changes some of that.
         datadir: Further folders in which to look for the data and for the files that a list names.
         samples: How many samples to pick, evenly spread. `first_batch` and `max_batches` apply to those.
         first_batch: The index of the batch to start at.
@@ -43,6 +46,9 @@ class BatchStream:
         labels: A label file, or one label per sample.
         skip_bad: Whether to skip a sample that cannot be read or that the model fails on.
         tokenizer: A Hugging Face `tokenizer.json`. With it, `data` is read as text.
+        column: The column of a CSV file that holds the file names or the text, by its title or its number
+            from 1. Two columns give pairs of texts.
+        label_column: The column that holds the labels, in the data or in `labels`.
 
     Example:
         stream = calib.BatchStream("images/", batch_size=50, max_batches=10, preprocess="imagenet")
@@ -65,36 +71,54 @@ class BatchStream:
         labels: PathLike | Sequence[Label] | None = None,
         skip_bad: bool = False,
         tokenizer: PathLike | None = None,
+        column: str | int | Sequence[str | int] = (),
+        label_column: str | int | None = None,
     ) -> None:
         _check_counts(1, batch_size=batch_size, max_batches=max_batches, samples=samples)
         if batch_size is None and (max_batches or first_batch):
-            raise CalibError("--max-batches and --first-batch count batches, so they need --batch-size.")
+            raise CalibError(
+                f"{option('max_batches')} and {option('first_batch')} count batches, "
+                f"so they need {option('batch_size')}."
+            )
         if not 0 <= shard[0] < shard[1]:
             raise CalibError(f"There is no shard {shard[0]}/{shard[1]}. Shards count from 0/N to N-1/N.")
         datadirs = [datadir] if isinstance(datadir, str | os.PathLike) else datadir
-        self.source = open_source(data, datadirs, skip_bad, tokenizer)
-        if self.source.has_images and preprocess is None:
-            raise CalibError(
-                f"The images in {self.source.name} need preprocessing, which cannot be guessed safely. "
-                f"Choose --preset {PRESET_HELP}; or give --divide, --mean and --std; or --preprocess."
+        columns = Columns.of(column, label_column)
+        source = open_source(data, datadirs, skip_bad, tokenizer, columns)
+        feeder = _feeder_for(source, preprocess)
+        given = None if labels is None else GivenLabels(labels, columns)
+        if given:
+            given.check_count(source.possible_counts)
+        self._start(
+            Dataset(
+                source,
+                feeder,
+                labels=given,
+                columns=columns,
+                skip_bad=skip_bad,
+                limit=samples,
+                stated_batch_size=batch_size,
+                first_batch=first_batch,
+                max_batches=max_batches,
+                shard=shard,
             )
-        if preprocess is not None and not self.source.has_images:
-            warn(f"{self.source.name}: arrays are fed as they are, so the preprocessing is not applied.")
-            preprocess = None
-        given = None if preprocess is None else as_preprocess(preprocess)
-        described = describe_function(given) if callable(given) else str(given or "none")
-        self.feeder, self.preprocessing = Feeder(given), self.source.preprocessing or described
-        self.pass_size = 1
-        self.max_batches, self.shard, self.skip_bad = max_batches, shard, skip_bad
-        self.stated_batch_size, self._max_samples = batch_size, samples
-        self._labels = None if labels is None else Labels(labels)
-        if self._labels:
-            self._labels.check_count(self.source.possible_counts)
-        self.reset(first_batch)
+        )
+
+    @classmethod
+    def over(cls, data: Dataset) -> "BatchStream":
+        """A stream at the start of `data`."""
+        stream = cls.__new__(cls)
+        stream._start(data)
+        return stream
+
+    @property
+    def data(self) -> Dataset:
+        """The samples from `first_batch` on, wherever the stream is now."""
+        return replace(self._data, first_batch=self.first_batch, max_batches=self.max_batches)
 
     @property
     def batch_size(self) -> int:
-        return self.stated_batch_size or self.pass_size
+        return self._data.batch_size
 
     @property
     def batch(self) -> Arrays:
@@ -106,7 +130,7 @@ class BatchStream:
     @property
     def labels(self) -> list[Label]:
         """The labels of `batch`, with None for a sample that has none."""
-        self._check_label_column()
+        self._data.check_label_column()
         return self._batch_labels
 
     @property
@@ -165,89 +189,88 @@ class BatchStream:
         return f"<BatchStream of {self.source.name}, in batches of {self.batch_size}>"
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "BatchStream":
-        """A fresh stream of the same samples, at the size, layout and type that `inputs` call for."""
-        for spec in inputs:
-            if spec.dtype.kind not in "biuf":
-                raise CalibError(
-                    f"The input {spec} has a type that calib cannot feed to ONNX Runtime. Export the model in float32."
-                )
-        stream = copy.copy(self)
-        stream.feeder = replace(self.feeder, inputs=tuple(inputs))
-        if isinstance(stream.feeder.preprocess, Preprocess):
-            _ = stream.feeder.image  # Raise a mismatch now, or it would look like one bad sample.
-        stream.source = self.source.for_inputs(inputs)
-        stream._check_label_count()
-        example = next(stream.source.samples()) if stream.source.count else None
-        stream.pass_size = stream.feeder.pass_size(example) or 1
-        stream.reset(self.first_batch)
-        return stream
+        return BatchStream.over(self.data.for_inputs(inputs))
 
-    @property
-    def dataset(self) -> YoloDataset | None:
-        """The Ultralytics dataset, with its labels and class names, if the data is one."""
-        return self.source.dataset if isinstance(self.source, Split) else None
-
-    def validation(self) -> "BatchStream":
-        """The stream to evaluate on: a dataset file's `val` split with the same options, or else this one."""
-        if self.dataset is None:
-            self._check_label_column()
-            return self
-        stream = copy.copy(self)
-        stream.source = Split(self.dataset, "val", self.skip_bad)
-        return stream.for_inputs(self.feeder.inputs)
+    def for_model(self, model: "Model") -> "BatchStream":
+        return BatchStream.over(self.data.for_model(model))
 
     def with_labels(self, labels: PathLike | Sequence[Label]) -> "BatchStream":
-        """A fresh stream of the same samples, with these labels."""
-        stream = copy.copy(self)
-        stream._labels = Labels(labels)
-        return stream.for_inputs(self.feeder.inputs)
+        return BatchStream.over(self.data.with_labels(labels))
+
+    def validation(self) -> "BatchStream":
+        data = self.data.validation()
+        return self if data.source is self.source else BatchStream.over(data)
 
     def samples(self, *, one_shape: bool = False) -> Iterator[Sample]:
-        """Every sample from `first_batch` on, undecoded. The stream's own position does not move."""
-        return self._chosen(self.max_batches, one_shape)
+        return self.data.samples(one_shape=one_shape)
+
+    def at(self, positions: Iterable[int]) -> list[Sample]:
+        return self.data.at(positions)
+
+    @property
+    def source(self) -> Source:
+        return self._data.source
+
+    @property
+    def feeder(self) -> Feeder:
+        return self._data.feeder
+
+    @property
+    def preprocessing(self) -> str:
+        return self._data.preprocessing
 
     @property
     def count(self) -> int | None:
-        """How many samples `samples()` yields, where that can be known ahead."""
-        return self._selection(self.max_batches).count
+        return self.data.count
 
     @property
     def selection(self) -> tuple[int | None, int, int | None]:
-        """The number of samples picked (None for all), and the start and stop of the window on them."""
-        most, total, window = self._max_samples, self.source.count, self._selection(self.max_batches).window
-        return None if most and total and most >= total else most, window.start, window.stop
+        return self.data.selection
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        return self._data.shard
+
+    @property
+    def pass_size(self) -> int:
+        return self._data.pass_size
+
+    @property
+    def stated_batch_size(self) -> int | None:
+        return self._data.stated_batch_size
+
+    @property
+    def has_given_labels(self) -> bool:
+        return self._data.has_given_labels
+
+    @property
+    def skip_bad(self) -> bool:
+        return self._data.skip_bad
+
+    @property
+    def dataset(self) -> YoloDataset | None:
+        return self._data.yolo
 
     @property
     def on_bad_sample(self) -> Skip | None:
         """The `skip` for `decoded` and `attempted`, which warns. None unless bad samples are to be skipped."""
         return self._skip if self.skip_bad else None
 
-    def _check_label_count(self) -> None:
-        if self._labels:
-            self._labels.check_count([self.source.count])
-
-    def _check_label_column(self) -> None:
-        """Called only where labels are needed, since calibration needs none."""
-        if self.source.label_error and not self._labels:
-            raise CalibError(self.source.label_error)
-
-    def _chosen(self, max_batches: int | None, one_shape: bool) -> Iterator[Sample]:
-        source = self.source.of_one_shape() if one_shape else self.source
-        for sample in self._selection(max_batches).of(source.samples()):
-            yield replace(sample, label=self._labels.of(sample)) if self._labels else sample
-
-    def _selection(self, max_batches: int | None) -> Selection:
-        start = self.first_batch * self.batch_size
-        window = slice(start, None if max_batches is None else start + max_batches * self.batch_size)
-        return Selection(self.source.count, self._max_samples, window, self.shard, self.pass_size)
+    def _start(self, data: Dataset) -> None:
+        self._data, self.max_batches = data, data.max_batches
+        self.reset(data.first_batch)
 
     def _decoded(self) -> Iterator[Decoded]:
         if self._held is not None:
             held, self._held = self._held, None
             yield held
         if self._cursor is None:
-            self._check_label_count()
-            self._cursor = self._chosen(self.max_batches if self.shard[1] > 1 else None, self.batch_size > 1)
+            self._data.check_label_count()
+            if self.source.has_images:
+                self.feeder.check()
+            # `next` counts the batches, so that skipped ones do not. Shards must divide one and the same window.
+            data = self.data if self.shard[1] > 1 else replace(self.data, max_batches=None)
+            self._cursor = data.samples(one_shape=self.batch_size > 1)
         yield from decoded(self._cursor, self.feeder, self.on_bad_sample)
 
     def _skip(self, error: CalibError) -> None:
@@ -257,6 +280,13 @@ class BatchStream:
 
 def as_stream(data: BatchStream | Data) -> BatchStream:
     return data if isinstance(data, BatchStream) else BatchStream(data)
+
+
+def _feeder_for(source: Source, preprocess: PreprocessLike | None) -> Feeder:
+    if preprocess is not None and not source.has_images:
+        warn(f"{source.name}: arrays are fed as they are, so the preprocessing is not applied.")
+        return Feeder(None)
+    return Feeder(None if preprocess is None else as_preprocess(preprocess))
 
 
 def _check_counts(least: int, **counts: int | None) -> None:

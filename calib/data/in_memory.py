@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.data.base import Source
-from calib.data.sample import Held, Label, Sample, failing, label_in
-from calib.data.splitting import LABELS_KEY, Reading, Splitter
+from calib.data.sample import Held, Label, Sample, Source, failing, label_in
+from calib.data.splitting import LABEL_KEYS, LABELS_KEY, Reading, Splitter
 from calib.errors import CalibError
 from calib.graph.inputs import Feeds, InputSpec
 
@@ -58,16 +57,15 @@ class InMemoryArrays(Source):
 class IterableArrays(Source):
     """An iterable, with no length known ahead. Its identity covers what has been read so far."""
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(
+        self, items: Iterable[Any], inputs: Sequence[InputSpec] = (), passes: Iterator[int] | None = None
+    ) -> None:
         super().__init__("arrays")
-        self._items, self._passes = items, count()
-        self._inputs: Sequence[InputSpec] = ()
+        self._items, self._inputs, self._passes = items, inputs, passes or count()
         self._digest = hashlib.sha256()
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "IterableArrays":
-        source = copy.copy(self)
-        source._inputs = inputs
-        return source
+        return IterableArrays(self._items, inputs, self._passes)
 
     def samples(self) -> Iterator[Sample]:
         if next(self._passes) and isinstance(self._items, Iterator):
@@ -96,26 +94,19 @@ class _Item:
 
     @classmethod
     def of(cls, given: Any, number: int, splitter: Splitter) -> "_Item":
-        name, names = f"batch {number}", [spec.name for spec in splitter.inputs] or [""]
-        inputs, targets = _inputs_and_targets(given, len(names))
-        if _is_several(inputs):
-            if len(inputs) != len(names):
-                raise CalibError(
-                    f"{name} holds {len(inputs)} arrays, which is neither one for each input nor those and their "
-                    "labels. Stack samples into one array, or yield a dict by input name."
-                )
-            inputs = dict(zip(names, inputs, strict=True))
+        name = f"batch {number}"
+        named, targets = _inputs_and_targets(given, splitter.inputs, name)
         try:
-            named = inputs if isinstance(inputs, Mapping) else {"": inputs}
             arrays = {key: _as_array(value) for key, value in named.items()}
         except (TypeError, ValueError, RuntimeError) as error:
             raise CalibError(
-                f"{name} is not an array ({error}). Yield one array, or a dict by input name."
+                f"{name} is not an array ({error}). Yield arrays of one shape, or a dict of them by input name."
             ) from error
         reading = splitter.reading({key: array.shape for key, array in arrays.items()}, name)
-        if targets is None and len(arrays) > 1:
-            targets = arrays.get(LABELS_KEY)
-        return cls(name, arrays, _labels_in(targets, reading.count), reading)
+        labels = (_labels_in(each, reading.count) for each in targets)
+        # Of (x, path, y), the numbers are the labels.
+        best = min(filter(None, labels), key=lambda each: isinstance(each[0], str), default=[])
+        return cls(name, arrays, best, reading)
 
     def samples(self) -> Iterator[tuple[Sample, Feeds]]:
         for row in range(self.reading.count):
@@ -130,20 +121,62 @@ def _is_several(given: Any) -> bool:
     return isinstance(given, list | tuple) and bool(given) and getattr(given[0], "ndim", 0) > 0
 
 
-def _inputs_and_targets(given: Any, inputs: int) -> tuple[Any, Any]:
-    """Splits `(x, y)`, where x may be a dict or a tuple, and `(x1, x2, y)`."""
-    if isinstance(given, list | tuple) and len(given) > 1:
-        *first, last = given
-        if len(first) == 1 and (isinstance(first[0], Mapping) or _is_several(first[0])):
-            return first[0], last
-        if len(first) == inputs and _is_several(first):
-            # Two arrays of one shape and type may be two samples, so neither is taken for labels.
-            kinds = [
-                (getattr(each, "shape", None), getattr(each, "dtype", None)) for each in (first[0], last)
-            ]
-            if kinds[0] != kinds[1]:
-                return first, last
-    return given, None
+def _inputs_and_targets(
+    given: Any, inputs: Sequence[InputSpec], name: str
+) -> tuple[Mapping[str, Any], Sequence[Any]]:
+    """A batch is its inputs, as arrays or in one dict or tuple, then anything else: targets, paths, indices."""
+    names = [spec.name for spec in inputs] or [""]
+    rest: Sequence[Any] = ()
+    if isinstance(given, list | tuple) and given and (isinstance(given[0], Mapping) or _is_several(given[0])):
+        if len(given) > 1 and isinstance(given[0], Mapping) and _are_alike(*given[:2]):
+            raise CalibError(f"{name} is a list of dicts. Collate it into one dict of arrays, by input name.")
+        given, *rest = given
+        if len(names) == 1 and _is_several(given) and len(given) > 1:  # As detection loaders give images.
+            return {names[0]: [_as_array(each) for each in given]}, rest
+    if isinstance(given, Mapping):
+        targets = [given[key] for key in LABEL_KEYS if key in given and key not in names and len(given) > 1]
+        return _inputs_among(given, inputs), [*rest, *targets]
+    if not _is_several(given):
+        return {"": given}, rest
+    arrays, extras = given[: len(names)], given[len(names) :]
+    # Arrays of one shape may be a pair such as (noisy, clean), but without a batch axis they may be samples.
+    is_batch = bool(inputs) and len(inputs[0].shape or ()) == arrays[0].ndim
+    if len(arrays) < len(names) or (extras and _are_alike(arrays[0], extras[0]) and not is_batch):
+        raise CalibError(
+            f"{name} holds {len(given)} arrays, which is neither one for each input nor those and their "
+            "targets. Stack samples into one array, or yield a dict by input name."
+        )
+    return dict(zip(names, arrays, strict=True)), [*extras, *rest]
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping):
+        return isinstance(other, Mapping) and one.keys() == other.keys()
+    return all(getattr(one, each) == getattr(other, each, None) for each in ("shape", "dtype"))
+
+
+def _inputs_among(batch: Mapping[str, Any], inputs: Sequence[InputSpec]) -> Mapping[str, Any]:
+    """A dict's entries less its targets, paths and the like. `labels` stays, so that its length is checked."""
+    names = {spec.name for spec in inputs}
+    arrays = {key: value for key, value in batch.items() if key in names or _is_numeric(value)}
+    others = {key: value for key, value in arrays.items() if key in names or key not in LABEL_KEYS}
+    if len(inputs) == 1 and names.isdisjoint(others):
+        (spec,) = inputs
+        fitting = [key for key, value in others.items() if _fits(np.shape(value), spec)]
+        others = {key: others[key] for key in fitting} if len(fitting) == 1 else others
+    return others | {key: arrays[key] for key in arrays.keys() & {LABELS_KEY}} if others else batch
+
+
+def _fits(shape: tuple[int, ...], spec: InputSpec) -> bool:
+    """As a batch of any size, or as one row of it."""
+    return spec.accepts(shape, from_axis=1) or spec.accepts((1, *shape), from_axis=1)
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return _as_array(value).dtype.kind in "biuf"
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _as_array(value: Any) -> NDArray[Any]:

@@ -13,6 +13,8 @@ from calib.graph.inputs import InputSpec, fixed_batch, shape_text
 from calib.text import some
 
 LABELS_KEY = "labels"
+# Where a DataLoader's dict has its labels.
+LABEL_KEYS = (LABELS_KEY, "label", "target", "targets", "y")
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
 

@@ -169,7 +169,7 @@ def test_the_skipped_list_can_be_emptied_between_batches(tmp_path):
 
 def test_images_without_preprocessing_are_refused_with_the_presets(folder):
     with pytest.raises(CalibError, match=r"ssd.*imagenet.*yolo.*unit.*raw"):
-        BatchStream(folder)
+        BatchStream(folder, skip_bad=True).next()
 
 
 @pytest.mark.parametrize(

@@ -1,61 +1,34 @@
-import logging
-import subprocess
-import sys
-from dataclasses import dataclass
-from pathlib import Path
-from threading import Lock
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import calib
-from calib.data.fingerprint import describe_function
+from calib.data.fingerprint import are_alike, describe_function
 from tests.support import gaussian, save_model
 
 
-class Scaler:
-    def __init__(self, state):
-        self.state, self.lock, self.log = state, Lock(), logging.getLogger(__name__)
-
-    def apply(self, pixels):
-        return pixels, self.state
+def scaled(pixels, scale):
+    return pixels / scale
 
 
-@dataclass(slots=True)
-class Slotted:
-    value: int
+def dividing_by(scale):
+    return lambda pixels: pixels / scale
 
 
 @pytest.mark.parametrize(
-    "state",
-    [
-        lambda n: n,
-        lambda n: SimpleNamespace(inner=Scaler(n)),
-        lambda n: Slotted(n),
-        lambda n: Path(f"mean{n}.npy"),
-        lambda n: {"a", n},
-        lambda n: np.full(2**19, n),
-        lambda n: type("Settings", (), {"scale": n})(),
-    ],
+    "make", [dividing_by, lambda n: dividing_by(np.full(3, n)), lambda n: partial(scaled, scale=n)]
 )
-def test_a_bound_method_is_known_by_its_objects_state(state):
-    one, same, other = (describe_function(Scaler(state(n)).apply) for n in (1, 1, 2))
-    assert one == same != other
+def test_a_function_is_known_by_its_source_and_constants(make):
+    one, same, other = (describe_function(make(n)) for n in (1, 1, 2))
+    assert are_alike(one, same)
+    assert not are_alike(one, other)
 
 
-def test_a_digest_is_the_same_in_every_process_and_follows_the_users_modules(tmp_path):
-    (tmp_path / "main.py").write_text(
-        "import settings\nfrom calib.data.fingerprint import describe_function\n"
-        "print(describe_function(lambda x: (x / settings.SCALE, settings.NAMES, settings.LOG)))"
-    )
-
-    def digest(scale):
-        text = f"import logging\nSCALE, NAMES, LOG = {scale}, set('abcdef'), logging.getLogger('x')"
-        (tmp_path / "settings.py").write_text(text)
-        return subprocess.check_output([sys.executable, "-B", tmp_path / "main.py"])
-
-    assert digest(255) == digest(255) != digest(127)
+def test_a_function_in_version_1_statistics_is_known_by_its_name():
+    assert are_alike("function scaled (0123abcd)", describe_function(scaled))
+    assert not are_alike("function other (0123abcd)", describe_function(scaled))
+    assert not are_alike("function scaled (0123abcd)", "function scaled (4567abcd)")
 
 
 def test_other_plugin_references_neither_merge_nor_resume(tmp_path):

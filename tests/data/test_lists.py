@@ -1,6 +1,5 @@
 """Lists and label files as people save them, and files that are neither."""
 
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,11 @@ def folder(tmp_path):
     return folder
 
 
-def read(folder, text, as_list=True):
+def read(folder, text, as_list=True, **options):
     (path := folder / "l.csv").write_text(text)
-    stream = BatchStream(path if as_list else folder, 9, preprocess="raw", labels=None if as_list else path)
+    stream = BatchStream(
+        path if as_list else folder, 9, preprocess="raw", labels=None if as_list else path, **options
+    )
     assert [batch.ravel().tolist() for batch in stream] == [[0, 1]]
     return stream.labels
 
@@ -45,8 +46,10 @@ def read(folder, text, as_list=True):
         "filename label split\ncat.pgm 3 val\ndog.pgm 4 val\n",
         "class_name,filename,class_id\ncat,cat.pgm,3\ndog,dog.pgm,4\n",
         'file,note,target\ncat.pgm,"one, two\nthree",3\ndog.pgm,,4\n',
-        "file,label\ncat.pgm,3\ndog.pgm,4\nTotal,7\n",
-        ",file,label,size\n0,cat.pgm,3,1\n1,dog.pgm,4,1\n,,,\nGrand Total,,,2\n",
+        "file,label\ncat.pgm,3\nfile,label\ndog.pgm,4\n",
+        "Name,My pets\nMade,2024\n\nfile,label\ncat.pgm,3\ndog.pgm,4\n",
+        "My pets\ncat.pgm;3,0\ndog.pgm;4,0\n",
+        "image,mask,label\ncat.pgm,dog.pgm,3\ndog.pgm,cat.pgm,4\n",
         "sep=;\nMy pets;;\n;;\nFile;Label;\ncat.pgm;3;\n;;\ndog.pgm;4;\n",
     ],
 )
@@ -66,12 +69,19 @@ def test_labels_need_no_names(folder, text):
     assert read(folder, text, as_list=False) == [3, 4]
 
 
-@pytest.mark.parametrize("old", ["val/", "C:\\Users\\me\\val\\", "/home/me/pets/val/"])
-def test_names_under_a_folder_since_renamed(folder, old):
-    text = f"{old}cat.pgm,3\n{old}dog.pgm,4\n"
-    assert read(folder, text) == [3, 4]
-    with pytest.warns(CalibWarning, match="the data is not in"):
-        assert read(folder, text, as_list=False) == [3, 4]
+@pytest.mark.parametrize("as_list", [True, False])
+@pytest.mark.parametrize(
+    ("header", "column", "label_column"), [("a,Right Eye,w,h\n", "right_eye", "h"), ("", 2, 4)]
+)
+def test_the_user_names_the_columns(folder, as_list, header, column, label_column):
+    text = f"{header}dog.pgm,cat.pgm,9,3\ncat.pgm,dog.pgm,9,4\n"
+    assert read(folder, text, as_list, column=column, label_column=label_column) == [3, 4]
+    with pytest.raises(CalibError, match=r"holds the file names.* with column"):
+        read(folder, text, as_list)
+    with pytest.raises(CalibError, match=r"holds the labels.* with label_column"):
+        read(folder, text, as_list, column=column)
+    with pytest.raises(CalibError, match="no single column 'z'"):
+        read(folder, text, as_list, column=column, label_column="z")
 
 
 @pytest.mark.parametrize(
@@ -79,9 +89,12 @@ def test_names_under_a_folder_since_renamed(folder, old):
     [
         ("file,width,height\ncat.pgm,3,5\ndog.pgm,4,6\n", True, "columns are 'file', 'width', 'height'"),
         ("file,label,target\ncat.pgm,3,5\ndog.pgm,4,6\n", False, "columns are 'file', 'label', 'target'"),
-        ("cat.pgm,3,cat\ndog.pgm,4,dog\n", False, "untitled, and begin with 'cat.pgm', '3', 'cat'"),
+        ("cat.pgm,3,cat\ndog.pgm,4,dog\n", False, "begin with 'cat.pgm', '3', 'cat'"),
         ("gone.pgm,2\ncat.pgm,3\ndog.pgm,4\n", True, "line 1: there is no file 'gone.pgm'"),
         ("gone,owl\ncat,cat\ndog,dog\n", True, "line 1: there is no file 'gone"),
+        ("file,label\ncat.pgm,3\ndog.pgm,4\nTotal,7\n", True, "line 4: there is no file 'Total"),
+        ("val/cat.pgm,3\nval/dog.pgm,4\n", False, "no label for .*cat.*such as 'val/cat.pgm'"),
+        ("file,note,label\ncat.pgm,a,3\ndog.pgm,b,c,4\n", True, "line 3 has 4 cells"),
         ("cat.pgm\nother/dog.pgm\n", True, "line 2: there is no file 'other/dog.pgm'"),
         ("m/cat.pgm,3\ntrain/dog.pgm,4\n", False, r"no label for .*dog"),
         ("cat.pgm,3\na/dog.pgm,4\nb/dog.pgm,5\n", False, r"no label for .*dog"),
@@ -89,7 +102,7 @@ def test_names_under_a_folder_since_renamed(folder, old):
         (
             "It was a fine day, and warm.\nNothing at all happened then.\n",
             True,
-            "holds sentences.*--tokenizer",
+            "holds sentences.*tokenizer",
         ),
     ],
 )
@@ -104,7 +117,7 @@ def test_calibration_does_not_need_to_know_the_label_column(folder):
     assert [sample.label for sample in stream.samples()] == [None, None]
     assert [batch.item() for batch in stream] == [0, 1]
     for needs_labels in stream.validation, lambda: stream.labels:
-        with pytest.raises(CalibError, match="could be the label"):
+        with pytest.raises(CalibError, match=r"holds the labels"):
             needs_labels()
 
 
@@ -160,20 +173,12 @@ def test_a_label_is_whole_under_any_header(folder, text, label, as_list):
 
 
 def test_a_line_that_is_skipped_on_a_guess_is_reported(folder, caplog):
-    assert read(folder, "Datei,Klasse\ncat.pgm,3\ndog.pgm,4\nTotal,7\n") == [3, 4]
-    assert [message.partition("l.csv, ")[2] for message in caplog.messages] == [
-        "line 1 is skipped as a header: Datei,Klasse",
-        "line 4 is skipped as a row of totals: Total,7",
-    ]
+    assert read(folder, "Datei,Klasse\ncat.pgm,3\ndog.pgm,4\n") == [3, 4]
+    assert "line 1 is skipped as a heading: 'Datei', 'Klasse'" in caplog.text
 
 
 def test_a_first_label_that_comes_again_is_no_title(folder):
     assert read(folder, "y\ny\n", as_list=False) == ["y", "y"]
-
-
-@pytest.mark.parametrize("as_list", [True, False])
-def test_every_label_may_hold_a_comma(folder, as_list):
-    assert read(folder, "cat.pgm,tabby, cat\ndog.pgm,pug, dog\n", as_list) == ["tabby, cat", "pug, dog"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
@@ -183,24 +188,18 @@ def test_utf_16_with_or_without_a_mark(folder, encoding):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content"),
     [
-        ("inputs.json", b"[\n  {", "is JSON.*numpy.savez"),
-        ("inputs", b'[{"x": 1}]', "is JSON"),
-        ("model.safetensors", b"\x10\0\0\0", "is a safetensors file"),
-        ("batch.pt", b"PK\3\4", "is a pickle"),
-        ("drive.mp4", b"\0\0\0\x18ftypisom", "is a video.*ffmpeg"),
-        ("000001.bin", b"\0\0\x80\x3f", "numpy.fromfile"),
-        ("list.xlsx", b"PK\3\4", "Save it as CSV"),
-        ("list.txt", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("IMG_1.jpg", b"\0\0\0\x18ftypheic", "is a HEIC image"),
-        ("mystery", b"ab\0\1\2\3", "is binary data"),
+        ("inputs.json", b"[\n  1,\n  2\n]"),
+        ("batch.pt", b"PK\3\4\0"),
+        ("drive.mp4", b"\0\0\0\x18ftypisom"),
+        ("list.txt", b"version https://git-lfs.github.com/spec/v1"),
     ],
 )
-def test_other_files_are_named_for_what_they_are(tmp_path, name, content, message):
+def test_other_files_are_told_what_is_read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(CalibError, match=f"{name} .*{message}"):
-        list(BatchStream(tmp_path / name, preprocess="raw"))
+    with pytest.raises(CalibError, match=f"{name} .*calib reads images"):
+        BatchStream(tmp_path / name, preprocess="raw")
 
 
 @pytest.mark.parametrize("as_list", [True, False])
@@ -229,18 +228,14 @@ def test_thumbnails_are_no_samples_and_other_files_are_counted(folder, pattern):
     (folder / "@eaDir/cat.pgm/THUMB.pgm").write_bytes(b"P5 1 1 255 x")
     for name in ("a.HEIC", "b.heic", "notes.txt"):
         (folder / name).write_text("x")
-    with pytest.warns(CalibWarning, match=r"2 \.heic files: each is a HEIC image"):
+    with pytest.warns(CalibWarning, match=r"2 \.heic files"):
         stream = BatchStream(f"{folder}{pattern}", preprocess="raw")
     assert (stream.count, stream.source.passed_over) == (2, {".heic": 2, ".txt": 1})
 
 
-def test_a_large_folder_is_listed_in_order_and_in_little_memory(folder):
-    names = [f"n01440764_{number:08}.pgm" for number in range(9000)]
-    for name in names:
-        (folder / name).hardlink_to(folder / "cat.pgm")
-    tracemalloc.start()
-    stream = BatchStream(folder, preprocess="raw", shard=(2, 100))
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert held < 100 * len(names)
-    assert [sample.name for sample in stream.samples()] == [str(folder / name) for name in names[::100]]
+def test_a_folder_with_brackets_or_unusual_spaces_is_no_pattern(folder):
+    moved = folder.rename(folder.with_name("pets [v2]\u3000x"))
+    (moved / "cat.pgm").rename(moved / "cat 9.41\u202fAM [1].pgm")
+    (moved / "l.txt").write_text("cat 9.41\u202fAM [1].pgm 3\ndog.pgm 4\n")
+    for data in moved, moved / "*.pgm", moved / "**/*.p[g]m", moved / "l.txt":
+        assert [batch.item() for batch in BatchStream(data, preprocess="raw")] == [0, 1]

@@ -132,6 +132,9 @@ def test_a_data_loaders_targets_are_labels(model):
         (lambda a, b: ({"b": b, "a": a}, np.array([[3], [4]])), [3, 4]),
         (lambda a, b: (a, b, [{"boxes": a}, {"boxes": b}]), [None, None]),
         (lambda a, b: (a, b, np.ones((2, 9))), [None, None]),
+        (lambda a, b: (a, b, ("0.png", "1.png"), np.array([3, 4]), np.arange(2)), [3, 4]),
+        (lambda a, b: ({"b": b, "a": a}, np.array([3, 4]), ("0.png", "1.png")), [3, 4]),
+        (lambda a, b: {"a": a, "b": b, "target": [3, 4], "path": ["x", "y"], "boxes": [a, a[:1]]}, [3, 4]),
     ],
 )
 def test_the_forms_of_a_batch(model, form, labels):
@@ -140,6 +143,28 @@ def test_the_forms_of_a_batch(model, form, labels):
     stream = BatchStream([form(a, b)], 2).for_inputs(load_model(path).inputs)
     np.testing.assert_equal(list(stream), [{"a": a, "b": b}])
     assert stream.labels == labels
+
+
+@pytest.mark.parametrize(
+    ("form", "labels"),
+    [
+        (lambda x: (x, np.array([3, 4]), ("0.png", "1.png")), [3, 4]),
+        (lambda x: [x, np.array([3, 4]), np.arange(2)], [3, 4]),
+        (lambda x: [x, x + 1], [None, None]),
+        (lambda x: {"image": x, "label": np.array([3, 4]), "id": np.arange(2), "file": ["a", "b"]}, [3, 4]),
+        (lambda x: (tuple(x), ({"boxes": x}, {"boxes": x})), [None, None]),
+    ],
+)
+def test_a_batch_of_one_input_may_bring_anything_else(model, form, labels):
+    stream = BatchStream(iter([form(x := gaussian(2, 4))]), 2).for_inputs(load_model(model(ROW_WISE)).inputs)
+    np.testing.assert_equal(list(stream), [x])
+    assert stream.labels == labels
+
+
+@pytest.mark.parametrize("form", [list, lambda x: [{"x": row} for row in x], lambda x: {"a": x, "b": x}])
+def test_what_may_be_several_samples_is_not_cut_to_one(model, form):
+    with pytest.raises(CalibError, match=r"by input name|under that input's name"):
+        fed(model(ROW_WISE), [form(gaussian(3, 4))])
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -167,7 +192,7 @@ def test_small_rows_of_an_npz_are_read_in_any_order(tmp_path, save):
 def test_a_flipped_bit_in_an_npz_is_found(tmp_path):
     np.savez(path := tmp_path / "x.npz", np.zeros((9, 999)))
     path.write_bytes(path.read_bytes()[:9000] + b"\1" + path.read_bytes()[9001:])
-    with pytest.raises(CalibError, match=r"damaged.*checksum"):
+    with pytest.raises(CalibError, match=r"damaged.*CRC"):
         list(BatchStream(path))
 
 

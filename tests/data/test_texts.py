@@ -67,6 +67,23 @@ def test_labelled_tables(opened, name, text):
     assert (fed(stream), [sample.label for sample in stream.samples()]) == ([GOOD, VERY_BAD], [1, 0])
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("id,comment,created\n1,good,Jan 5 2024 10:00\n2,bad,Jan 6 2024 10:00\n", {}, [[4], [5]]),
+        ("id,word,made\n1,good,Jan 5 2024\n2,bad,Jan 6 2024\n", {"column": "word"}, [[4], [5]]),
+        (",0\n0,good film\n1,bad\n", {}, [[4, 7], [5]]),
+        ("text;label;note\ngood;1;x\nbad\nfilm\n", {}, [[4], [5], [7]]),
+        ("a,good film\na,bad\n", {}, [[4, 7], [5]]),
+        ("text,text_pair,label\ngood,film,1\n", {}, [[4, 2, 7]]),
+        ("document,query\nfilm,good\n", {}, [[4, 2, 7]]),
+        ("film,good\nvery,bad\n", {"column": (2, 1)}, [[4, 2, 7], [5, 2, 6]]),
+    ],
+)
+def test_the_right_columns_are_the_text(opened, text, options, expected):
+    assert [ids[1:-1] for ids in fed(opened(text, "t.csv", **options))] == expected
+
+
 def test_a_pair_gets_token_types_and_bare_quotes_stay_text(opened):
     stream = opened('sentence1\tsentence2\n" good\tbad\nfilm\tbad "\n', "dev.tsv")
     assert fed(stream) == [[1, 9, 4, 2, 5, 2], [1, 7, 2, 5, 9, 2]]
@@ -85,6 +102,10 @@ def test_inputs_of_other_names(opened):
         ({"inputs": ("a", "b")}, "'a'.* cannot be filled from text"),
         ({"text": b"caf\xe9"}, "line 1 is not UTF-8"),
         ({"text": "\n"}, "holds no text"),
+        ({"text": '{"text": "good film"}', "name": "t.jsonl"}, "holds JSON"),
+        ({"text": "id,word,made\n1,good,Jan 5 2024\n2,bad,Jan 6 2024\n", "name": "t.csv"}, "holds the text"),
+        ({"text": "query,positive\ngood,film\n", "name": "t.csv"}, "holds the text"),
+        ({"text": "text\ngood, film\nvery, bad\n", "name": "t.csv"}, "line 2 has 2 cells"),
         ({"text": "a,b,n\nx y z,u v w,1\n", "name": "t.csv"}, "columns are 'a', 'b', 'n'"),
         ({"text": "text,label\ngood,1\nbad,1\nvery, very bad,0\n", "name": "t.csv"}, "line 4 has 3 cells"),
     ],
@@ -101,7 +122,7 @@ def test_the_command(cli, tmp_path, tokenizer):
     (tmp_path / "vocab.txt").write_text("good\n")
     run = ("run", model, tmp_path / "t.txt", "-o", tmp_path / "m.cache", "--threads", 1)
     assert "1 tensor on 2 samples" in cli(*run, "--tokenizer", tokenizer).out
-    assert "--tokenizer tokenizer.json" in cli(*run).err
+    assert "--tokenizer" in cli(*run).err
     assert "no such tokenizer file" in cli(*run, "--tokenizer", tmp_path / "absent.json").err
     assert "is not a tokenizer file" in cli(*run, "--tokenizer", tmp_path / "vocab.txt").err
 

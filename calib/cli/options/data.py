@@ -10,7 +10,6 @@ import typer
 
 from calib.cli.options.groups import flags_of
 from calib.cli.options.preprocessing import PreprocessingOptions
-from calib.errors import warn
 
 if TYPE_CHECKING:
     from calib.data.batch_stream import BatchStream
@@ -26,7 +25,11 @@ _flag = flags_of("Data")
 @dataclass(frozen=True)
 class StreamOptions(PreprocessingOptions):
     datadir: list[Path] | None = _flag("Also look in this folder for the files in a list. Can be repeated.")
-    tokenizer: Path | None = _flag("Read the data as text, and tokenize it with this tokenizer.json.")
+    tokenizer: Path | None = _flag("Read the data as text, with this tokenizer.json or model folder.")
+    column: list[str] | None = _flag(
+        "The CSV column with the file names or the text, by title or number. Repeat it for pairs of texts."
+    )
+    label_column: str | None = _flag("The CSV column with the labels, by title or number.")
     samples: int | None = _flag("Use only this many samples, spread evenly over the data.", min=1)
     batch_size: int | None = _flag("The number of samples in a batch.", min=1)
     max_batches: int | None = _flag("Stop after this many batches.", min=1)
@@ -36,7 +39,7 @@ class StreamOptions(PreprocessingOptions):
     def open(self, data: Sequence[str], shard: tuple[int, int] = (0, 1)) -> "BatchStream":
         from calib.data.batch_stream import BatchStream
 
-        stream = BatchStream(
+        return BatchStream(
             list(data),
             self.batch_size,
             self.max_batches,
@@ -46,9 +49,7 @@ class StreamOptions(PreprocessingOptions):
             first_batch=self.first_batch,
             skip_bad=self.skip_bad,
             tokenizer=self.tokenizer,
+            column=self.column or (),
+            label_column=self.label_column,
             shard=shard,
         )
-        if not stream.source.has_images and (self.bgr or self.resize or self.size):
-            name = stream.source.name
-            warn(f"{name} holds arrays, which are fed as they are, so --bgr, --resize and --size do nothing.")
-        return stream
