@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from calib.errors import CalibError, did_you_mean
+from calib.graph.outline import is_builder_made as is_builder_made
 
 _DIGITS = re.compile(r"[0-9]+")
 _INPUT = re.compile(
@@ -12,11 +13,6 @@ _INPUT = re.compile(
     r"(_?(tensor|image|data|t))?([_.:]?[0-9]{1,2})?(:0)?",
     re.IGNORECASE,
 )
-
-
-def is_builder_made(name: str) -> bool:
-    """Whether TensorRT added or named the tensor itself, so that no ONNX graph holds it."""
-    return name.startswith(("(Unnamed ", "ONNXTRT_")) or name.endswith(" copy")
 
 
 def is_numbered(name: str) -> bool:

@@ -51,6 +51,7 @@ class Model:
                 value.dtype.numpy() if value.dtype else np.dtype("f"),
                 dimensions(value),
                 first_axis(self.ir.graph, value),
+                dict(self.ir.metadata_props),
             )
             for value in self.ir.graph.inputs
         )
@@ -110,6 +111,10 @@ class Model:
         return any(
             node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in self.ir.graph.all_nodes()
         )
+
+    @cached_property
+    def has_float16(self) -> bool:
+        return any(value.dtype == onnx_ir.DataType.FLOAT16 for value in self.values.values())
 
     @cached_property
     def unrunnable(self) -> tuple[Node, ...]:

@@ -1,8 +1,10 @@
-"""The table of what each ONNX operator is."""
+"""The table of what each ONNX operator is. It imports nothing heavy, since statistics consult it too."""
 
 from enum import Flag, auto
+from typing import TYPE_CHECKING
 
-import onnx_ir as ir
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Trait(Flag):
@@ -13,10 +15,18 @@ class Trait(Flag):
     OPAQUE_LAYER = auto()
     # Each output value depends on the input values at its own place, so it fuses with the node before it.
     POINTWISE = auto()
+    # A pointwise non-linearity that ends a layer, in a detector's head as anywhere else.
+    ACTIVATION = auto()
+    # It turns logits into scores between 0 and 1.
+    SQUASHES = auto()
     # Its first output holds exactly the values of its first input.
     REARRANGES = auto()
+    # It rearranges without moving a value in memory.
+    RESHAPES = auto()
     # Its output holds only values of its inputs, so they can all share one scale.
     SELECTS = auto()
+    # Its outputs are parts of its first input.
+    SLICES = auto()
     AVERAGES = auto()
     # f(g x) = g f(x) for every positive per-channel gain g.
     HOMOGENEOUS = auto()
@@ -33,12 +43,16 @@ _OPERATORS = {
     Trait.LAYER: "Conv ConvTranspose Gemm MatMul",
     Trait.CONVOLUTION: "Conv ConvTranspose",
     Trait.OPAQUE_LAYER: "Attention DeformConv Einsum GRU LSTM RNN",
+    Trait.POINTWISE | Trait.ACTIVATION: "Celu Elu Gelu HardSwish LeakyRelu Mish PRelu Relu Selu Swish",
     Trait.POINTWISE: (
-        "Abs Add BatchNormalization Cast Celu Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Log Max "
-        "Min Mish Mul Neg Pow PRelu Reciprocal Relu Selu Sigmoid Softplus Softsign Sqrt Sub Swish Tanh Where"
+        "Abs Add BatchNormalization Cast Clip Div Erf Exp HardSigmoid Log Max Min Mul Neg Pow Reciprocal Sigmoid "
+        "Softplus Softsign Sqrt Sub Tanh Where"
     ),
-    Trait.REARRANGES: "DepthToSpace Flatten Identity Reshape SpaceToDepth Squeeze Transpose Unsqueeze",
+    Trait.SQUASHES: "Sigmoid Softmax",
+    Trait.REARRANGES | Trait.RESHAPES: "Flatten Identity Reshape Squeeze Unsqueeze",
+    Trait.REARRANGES: "DepthToSpace SpaceToDepth Transpose",
     Trait.SELECTS: "Dropout GlobalMaxPool MaxPool",
+    Trait.SLICES: "Slice Split",
     Trait.AVERAGES: "AveragePool GlobalAveragePool",
     Trait.HOMOGENEOUS: "AveragePool GlobalAveragePool GlobalMaxPool Identity LeakyRelu MaxPool PRelu Relu",
     Trait.PICKS: "ArgMax ArgMin Compress NonMaxSuppression NonZero TopK",
@@ -51,26 +65,26 @@ for _trait, _names in _OPERATORS.items():
     _TRAITS |= {name: _TRAITS.get(name, Trait(0)) | _trait for name in _names.split()}
 
 
-def operator(node: ir.Node | None) -> str:
+def operator(node: "ir.Node | None") -> str:
     """The node's type, with its domain unless that is ONNX's own, so that a plugin never passes for a Relu."""
     if node is None:
         return ""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
-def has_trait(node: ir.Node | None, traits: Trait) -> bool:
+def is_a(op: str, traits: Trait) -> bool:
+    """Whether the operator has any of `traits`, whatever its attributes."""
+    return bool(_TRAITS.get(op, Trait(0)) & traits)
+
+
+def has_trait(node: "ir.Node | None", traits: Trait) -> bool:
     """Whether `node` has any of `traits`."""
-    found = _TRAITS.get(operator(node), Trait(0))
-    if (
-        node
-        and operator(node) in ("Resize", "Upsample")
-        and node.attributes.get_string("mode", "nearest") == "nearest"
-    ):
-        found = Trait.SELECTS
-    return bool(found & traits)
+    if node and operator(node) in ("Resize", "Upsample"):
+        return Trait.SELECTS in traits and node.attributes.get_string("mode", "nearest") == "nearest"
+    return is_a(operator(node), traits)
 
 
-def weight_axis(layer: ir.Node, index: int, rank: int) -> int:
+def weight_axis(layer: "ir.Node", index: int, rank: int) -> int:
     """The axis that counts the output channels, for weights of that rank at input `index`."""
     if layer.op_type == "MatMul":
         return rank - (1 if index == 1 else 2)

@@ -19,6 +19,11 @@ def label(node: ir.Node) -> str:
     return f"{node.op_type} node '{node.name or name_of(node.outputs[0])}'"
 
 
+def layer_name(node: ir.Node) -> str:
+    """What TensorRT's parser calls the node."""
+    return node.name or f"node_of_{name_of(node.outputs[0])}"
+
+
 def operand(node: ir.Node, index: int) -> ir.Value:
     """An input that the operator requires."""
     value = node.inputs[index]
@@ -28,6 +33,14 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def argument(node: ir.Node, position: int, attribute: str) -> np.ndarray | None:
+    """A constant that is an attribute in old opsets, and an input in newer ones."""
+    if attribute in node.attributes:
+        return np.asarray(node.attributes[attribute].value)
+    value = optional(node, position)
+    return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -58,6 +71,10 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     readers = value.consumers()
     alone = len(readers) == 1 and not value.is_graph_output() and readers[0].graph is value.graph
     return readers[0] if alone else None
+
+
+def data_readers(value: ir.Value) -> list[ir.Node]:
+    return [node for node in value.consumers() if not has_trait(node, Trait.MEASURES)]
 
 
 def producers(graph: ir.Graph) -> dict[str, ir.Node]:
@@ -95,7 +112,7 @@ def outside_inputs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
     return list(dict.fromkeys(value for node in nodes for value in reads(node) if value not in own))
 
 
-def nodes_for(graph: ir.Graph, outputs: Iterable[ir.Value]) -> list[ir.Node]:
+def nodes_for(graph: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> list[ir.Node]:
     """The nodes of a sorted graph that `outputs` depend on, in order."""
     wanted, nodes = set(outputs), []
     for node in reversed(graph):
@@ -103,6 +120,18 @@ def nodes_for(graph: ir.Graph, outputs: Iterable[ir.Value]) -> list[ir.Node]:
             nodes.append(node)
             wanted.update(reads(node))
     return nodes[::-1]
+
+
+def between(first: ir.Node, last: ir.Node) -> list[ir.Node]:
+    """The nodes of a sorted graph on the paths from `first` to `last`, in order."""
+    reached, made = [first], set(first.outputs)
+    for node in first.graph or ():
+        if not made.isdisjoint(node.inputs):
+            reached.append(node)
+            made.update(node.outputs)
+        if node is last:
+            break
+    return nodes_for(reached, last.outputs)
 
 
 def downstream(

@@ -37,6 +37,8 @@ def session_options(threads: int = 1, *, optimise: bool = True) -> ort.SessionOp
     options.log_severity_level = 4
     # Q/DQ pairs are simulated in float: the runtime's own integer kernels are not TensorRT's.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # It would merge two pairs in a row into one, and so skip a rounding.
+    options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options

@@ -23,15 +23,26 @@ def infer_shapes(model: ir.Model) -> None:
                     value.shape = found.shape
 
 
+def inferred_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+    """The shapes that follow wholly from those of the inputs, with the weights' own."""
+    shapes = {name: tuple(shape) for name, shape in input_shapes.items()}
+    for name, value in model.graph.initializers.items():
+        if value.const_value is not None:
+            shapes[name] = value.const_value.shape.numpy()
+    for name, value in _inferred(model, input_shapes).items():
+        if (shape := dimensions(value)) is not None and None not in shape:
+            shapes[name] = tuple(filter(None, shape))
+    return shapes
+
+
 def tensor_sizes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """Estimated values in each tensor. One that defies inference is taken to be as large as its sources."""
-    inferred = _inferred(model, input_shapes)
+    shapes = inferred_shapes(model, input_shapes)
     sizes = {name: math.prod(shape) for name, shape in input_shapes.items()}
     for node in model.graph:
         guess = max((sizes.get(name_of(value), 0) for value in reads(node)), default=0)
         for name in map(name_of, writes(node)):
-            shape = dimensions(inferred[name]) if name in inferred else None
-            sizes[name] = guess if shape is None or None in shape else math.prod(filter(None, shape))
+            sizes[name] = math.prod(shapes[name]) if name in shapes else guess
     return sizes
 
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from calib.audit.rules.support import check_quantizers, refuse_private_qdq
 from calib.errors import CalibError, notify
 from calib.graph.model import Model
 from calib.graph.passes.float16 import LARGEST, MASK_SIZE, to_float16
+from calib.graph.qdq import check_quantizers, refuse_private_qdq
 from calib.graph.queries import name_of, nodes_for, producers, writes
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.read_qdq import read_qdq

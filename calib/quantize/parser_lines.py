@@ -8,10 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from calib.audit.names import is_builder_made
-from calib.audit.rules.graph import wrapped_layers
 from calib.errors import CalibError, notify
 from calib.graph.model import Model
+from calib.graph.operators import Trait, has_trait
+from calib.graph.outline import is_builder_made
+from calib.graph.queries import layer_name, name_of, operand
 from calib.graph.saving import save
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.table.header import parse_header, parse_version
@@ -34,6 +35,19 @@ def with_parser_lines(table: Table, network: Any) -> Table:
             elif result in scales and not is_builder_made(result):
                 scales.setdefault(source, scales[result])
     return Table(scales, table.header) if len(scales) > len(table) else table
+
+
+def wrapped_layers(table: Table, model: Model) -> list[str]:
+    """The 1-D convolutions that the table is meant to cover, unless it has the parser's tensors for them too."""
+    layers = [
+        layer_name(node)
+        for node in model.ir.graph
+        if has_trait(node, Trait.CONVOLUTION)
+        and len(operand(node, 1).shape or ()) == 3
+        and name_of(operand(node, 0)) in table
+    ]
+    reshapes = sum("[Shuffle]" in name or "unsqueezeTensor" in name for name in table)
+    return layers if reshapes < len(layers) else []
 
 
 def completed(table: Table, model: Model) -> Table:

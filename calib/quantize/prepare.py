@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import onnx_ir as ir
-
 from calib.errors import CalibError, notify
 from calib.graph.model import Model
-from calib.graph.passes.fold_batch_norm import fold_batch_norm
-from calib.graph.passes.fold_pad import fold_pad
+from calib.graph.passes.folds import fold_batch_norm, fold_pad
 from calib.graph.passes.opset import raised
 from calib.graph.patterns.attention import find_attention
 from calib.graph.patterns.layers import Layer, find_layers
@@ -17,7 +14,7 @@ from calib.graph.shapes import infer_shapes
 from calib.quantize.plan.placement import with_attention_obstacles, with_kernel_obstacles
 from calib.quantize.plan.spec import INT8, NumberFormat
 from calib.quantize.reference import Reference
-from calib.table.table import Table, origin_of
+from calib.table.table import Table
 
 # The first opset whose Q/DQ nodes take float16.
 FLOAT16_OPSET = 19
@@ -48,7 +45,7 @@ def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = F
             f"{original.name} already has Q/DQ nodes, which carry their own scales and do not combine with a table. "
             "Give the float model, or use this one as it is."
         )
-    fp16 = fp16 or any(value.dtype == ir.DataType.FLOAT16 for value in original.values.values())
+    fp16 = fp16 or original.has_float16
     model = at_opset(reference, max(format.opset, FLOAT16_OPSET if fp16 else 0))
     for what, fold in _FOLDS.items():
         fold((edited := model.copy_ir()).graph)
@@ -76,12 +73,9 @@ def at_opset(reference: Reference, opset: int) -> Model:
 
 
 def require_fit(model: Model, table: Table) -> None:
-    """Refuse a table that was made for another model."""
+    """Superseded by `quantize.fit.require_fit`, which takes the user's own model."""
     if table.keys().isdisjoint(model.activations):
-        raise CalibError(
-            f"{origin_of(table).source or 'The table'} names no tensor of {model.name}, so it was made for another "
-            "model or another export of it. Make a new one with `calib run`."
-        )
+        raise CalibError(f"The table names no tensor of {model.name}. Make a new one with `calib run`.")
 
 
 def _attention_shapes(model: Model, reference: Reference) -> dict[str, tuple[int, ...]]:

@@ -54,7 +54,7 @@ class Reference:
         return cls(model, [])
 
     def mismatch(self, rewritten: Model, tolerance: float = TOLERANCE) -> Mismatch | None:
-        if any(value.dtype == ir.DataType.FLOAT16 for value in self.model.values.values()):
+        if self.model.has_float16:
             tolerance = FLOAT16_TOLERANCE
         run = _runner(rewritten, self._ends)
         for feeds, expected in zip(self.examples, self._expected, strict=True):

@@ -1,17 +1,15 @@
 """Rules that compare a table's tensor names with a model's."""
 
-import re
 from collections.abc import Collection, Iterator
 
-import onnx_ir as ir
-
-from calib.audit.names import is_builder_made
-from calib.audit.rules.head import check_head
 from calib.findings import NO_ACTION, Finding
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.operators import operator
 from calib.graph.patterns.head import head_of
 from calib.graph.queries import dimensions, name_of, operand
+from calib.graph.queries import layer_name as layer_name
+from calib.quantize.fit import check_head, unknown_names
+from calib.quantize.parser_lines import wrapped_layers as wrapped_layers
 from calib.table.header import ENTROPY, parse_header
 from calib.table.table import Table, origin_of
 from calib.text import counted
@@ -58,41 +56,6 @@ def check_graph(table: Table, model: Model, excluded: Collection[str]) -> Iterat
         yield Finding("builder-made", "info", name, message, NO_ACTION)
 
 
-def unknown_names(table: Table, model: Model) -> tuple[list[str], list[str]]:
-    """The table's names that the model lacks: those that are unknown, and those that TensorRT made."""
-    # If the model itself numbers its names (relu, relu_1), an unknown relu_20 comes from a deeper model.
-    free_stems = model.values.keys() - {_stem(name) for name in model.values if _stem(name) != name}
-    # From TensorRT 10.10 on, the parser names a tensor of its own after the initializer or node behind it.
-    owners = {*model.constants, *map(layer_name, model.ir.graph)}
-    strays: list[str] = []
-    builder_made: list[str] = []
-    for name in table:
-        if name not in model.values:
-            owner = name.removesuffix("_output")
-            is_owned = owner != name and not owners.isdisjoint((owner, _stem(owner)))
-            is_made = is_builder_made(name) or is_owned or _stem(name) in free_stems
-            (builder_made if is_made else strays).append(name)
-    return strays, builder_made
-
-
-def layer_name(node: ir.Node) -> str:
-    """What TensorRT's parser calls the node."""
-    return node.name or f"node_of_{name_of(node.outputs[0])}"
-
-
-def wrapped_layers(table: Table, model: Model) -> list[str]:
-    """The 1-D convolutions that the table is meant to cover, unless it has the parser's tensors for them too."""
-    layers = [
-        layer_name(node)
-        for node in model.ir.graph
-        if has_trait(node, Trait.CONVOLUTION)
-        and len(operand(node, 1).shape or ()) == 3
-        and name_of(operand(node, 0)) in table
-    ]
-    reshapes = sum("[Shuffle]" in name or "unsqueezeTensor" in name for name in table)
-    return layers if reshapes < len(layers) else []
-
-
 def _dropped_by_parser(table: Table, model: Model) -> set[str]:
     """The parser drops a Reshape that changes nothing, so one scale serves the tensors on both sides of it."""
     aliases: dict[str, set[str]] = {}
@@ -127,11 +90,6 @@ def _check_missing(table: Table, model: Model, missing: list[str]) -> Iterator[F
     if missing and (others := " and ".join(counted(count, kind) for kind, count in counts.items() if count)):
         message = f"The table also has no scale for {others}, which need none."
         yield Finding("needs-no-line", "info", None, message, NO_ACTION)
-
-
-def _stem(name: str) -> str:
-    """The ONNX parser adds _N where a name is taken. PyTorch's own _output_N is no such suffix."""
-    return re.sub(r"(?<!_output)_[0-9]+\Z", "", name)
 
 
 def _is_fused_away(name: str, model: Model) -> bool:

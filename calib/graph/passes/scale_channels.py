@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from calib.graph.edits import Editor
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.patterns.attention import data_readers
 from calib.graph.patterns.layers import reshaped_from
-from calib.graph.queries import activation_inputs, constant, is_constant, name_of, operand
+from calib.graph.queries import activation_inputs, constant, data_readers, is_constant, name_of, operand
 from calib.graph.weights import (
     channel_axis,
     has_plain_weights,

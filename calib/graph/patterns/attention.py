@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.queries import constant, is_constant, operand
+from calib.graph.queries import between, constant, data_readers, is_constant, operand
 
 # What may lie between the scores and the Softmax: scaling, a bias, a mask and a soft cap.
 _BEFORE_SOFTMAX = frozenset({"Add", "Cast", "Clip", "Div", "Max", "Mul", "Sub", "Tanh", "Where"})
@@ -27,6 +27,11 @@ class Attention:
     def operands(self) -> list[ir.Value]:
         """Q, K transposed, the probabilities and V."""
         return [operand(node, index) for node in (self.scores, self.mix) for index in (0, 1)]
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        """The two products and all that lies between them, in order."""
+        return between(self.scores, self.mix)
 
     @property
     def output(self) -> ir.Value:
@@ -73,10 +78,6 @@ def why_unfused(
     if kernels.most_tokens and tokens > kernels.most_tokens:
         return f"it has {tokens:,} tokens, over {kernels.most_tokens}"
     return None
-
-
-def data_readers(value: ir.Value) -> list[ir.Node]:
-    return [node for node in value.consumers() if not has_trait(node, Trait.MEASURES)]
 
 
 def _is_product(node: ir.Node) -> bool:

@@ -1,9 +1,12 @@
 """Which tensors never reach memory, because TensorRT fuses their writer with their reader."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.queries import activation_inputs, name_of, sole_reader
+from calib.graph.outline import Tensor
+from calib.graph.queries import activation_inputs, argument, name_of, optional, sole_reader, writes
 
 
 def epilogue(node: ir.Node) -> list[ir.Value]:
@@ -69,3 +72,47 @@ def fused_chains(graph: ir.Graph) -> dict[str, list[str]]:
             seen.update(chain)
             chains[name_of(chain[0])] = [name_of(value) for value in chain]
     return chains
+
+
+def fused_away(graph: ir.Graph) -> set[str]:
+    """The tensors inside fused kernels."""
+    return {name for chain in fused_chains(graph).values() for name in chain[:-1]}
+
+
+def pads_with_zeros(node: ir.Node) -> bool:
+    if operator(node) != "Pad" or node.attributes.get_string("mode", "constant") != "constant":
+        return False
+    if "value" not in node.attributes and optional(node, 2) is None:
+        return True
+    return (fill := argument(node, 2, "value")) is not None and not fill.any()
+
+
+def padded_convolution(pad: ir.Node) -> ir.Node | None:
+    """The convolution into whose own padding TensorRT moves the zeros of `pad`, if there is one."""
+    conv = sole_reader(pad.outputs[0]) if pads_with_zeros(pad) else None
+    return conv if conv and operator(conv) == "Conv" and conv.inputs[0] is pad.outputs[0] else None
+
+
+def outline(graph: ir.Graph, names: Collection[str]) -> tuple[Tensor, ...]:
+    """Those of the graph's tensors that are among `names`, in graph order."""
+    known, fused = set(names), fused_away(graph)
+
+    def described(value: ir.Value) -> Tensor:
+        name, node = name_of(value), value.producer()
+        if node is None:
+            return Tensor(name, "Input", is_output=value.is_graph_output())
+        sources = [name_of(each) if each else "" for each in node.inputs]
+        # As in TensorRT's own tables, where a Split or Slice, which may drop the large values, has its own scale.
+        keeps_scale = pads_with_zeros(node) or has_trait(node, Trait.REARRANGES | Trait.SELECTS)
+        return Tensor(
+            name,
+            node.op_type,
+            inputs=tuple(each for each in sources if each in known),
+            scale_from=sources[0] if keeps_scale and value.index() == 0 and sources[0] in known else None,
+            is_output=value.is_graph_output(),
+            node=node.name or "",
+            is_fused=name in fused,
+        )
+
+    values = (*graph.inputs, *(value for node in graph for value in writes(node)))
+    return tuple(described(value) for value in values if value.name in known)

@@ -4,9 +4,8 @@ import onnx
 import onnx_ir as ir
 
 from calib.graph.operators import Trait, has_trait
+from calib.graph.outline import Tensor, find_head
 from calib.graph.queries import computed_from, downstream, may_be_float, name_of, nodes_for, reads, writes
-from calib.stats.head import find_head
-from calib.stats.records import Tensor
 
 
 def head_of(graph: ir.Graph) -> list[str]:

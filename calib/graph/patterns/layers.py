@@ -6,10 +6,19 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.patterns.attention import data_readers, find_attention
+from calib.graph.patterns.attention import find_attention
 from calib.graph.patterns.fusion import residual_adds
 from calib.graph.patterns.head import head_of
-from calib.graph.queries import activation_inputs, bodies, constant, is_constant, label, name_of, operand
+from calib.graph.queries import (
+    activation_inputs,
+    bodies,
+    constant,
+    data_readers,
+    is_constant,
+    label,
+    name_of,
+    operand,
+)
 
 _QUANTIZABLE = (None, ir.DataType.FLOAT, ir.DataType.FLOAT16)
 # The index of an edge that leaves the graph.

@@ -1,39 +1,39 @@
-"""What `--exclude` keeps in float."""
+"""What `exclude` keeps in float: whatever its patterns name, in a Q/DQ model as in a table."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait
+from calib.graph.outline import excluded_lines, matching
+from calib.graph.patterns.fusion import outline
 from calib.graph.queries import name_of
-from calib.wildcards import matching
 
 EXCLUDED = "it is excluded"
 
 
 @dataclass(frozen=True)
 class Exclusions:
-    """Nodes, by their first outputs, whose inputs stay in float; and tensors that stay in float for all."""
+    """A Q/DQ model quantizes neither the inputs of `nodes` nor `tensors`. A table has no `lines`."""
 
+    # By their first outputs.
     nodes: frozenset[str] = frozenset()
     tensors: frozenset[str] = frozenset()
+    lines: frozenset[str] = frozenset()
 
 
 def find_exclusions(original: Model, prepared: Model, patterns: str | Iterable[str]) -> Exclusions:
-    """A pattern that matches layers means those. Any other means the nodes and tensors that it matches."""
-    # Folding renames a layer's output, and the user may know either name.
-    old_outputs = {node.name: name_of(node.outputs[0]) for node in original.ir.graph if node.name}
-    names = {
-        node: {name for name in (node.name, node.outputs[0].name, old_outputs.get(node.name or "")) if name}
-        for node in prepared.ir.graph
-    }
-    operators = original.operators | {name: node.op_type for node in names for name in names[node]}
+    """The user knows the names of `original`, and folding has renamed some layers' outputs in `prepared`."""
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not patterns:
+        return Exclusions()
+    known = outline(original.ir.graph, original.activations)
+    renamed = {node.name: name_of(node.outputs[0]) for node in prepared.ir.graph if node.name}
     nodes: set[str] = set()
     tensors: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        picked = matching(pattern, operators)
-        matched = [node for node in names if picked & names[node]]
-        nodes.update(name_of(node.outputs[0]) for node in matched)
-        if pattern not in operators.values() and not any(has_trait(node, Trait.LAYER) for node in matched):
-            tensors.update(picked)
-    return Exclusions(frozenset(nodes), frozenset(tensors))
+    for pattern in patterns:
+        matched = matching(pattern, known)
+        nodes.update(renamed.get(each.node, each.name) for each in matched)
+        # The layer after a float one quantizes its own input, so naming a block leaves the next one alone.
+        if not any(each.is_layer for each in matched):
+            tensors.update(each.name for each in matched)
+    return Exclusions(frozenset(nodes), frozenset(tensors), frozenset(excluded_lines(patterns, known)))

@@ -8,9 +8,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calib.graph.constants import fold_constants
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.layers import Edge, Layer, find_layers
-from calib.graph.queries import constant, is_constant, name_of, operand, optional, producers
+from calib.graph.qdq import Quantizer, quantizers
+from calib.graph.queries import constant, is_constant, operand, producers
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import FORMATS, INT8, Spec
 
@@ -29,8 +30,9 @@ def read_qdq(model: Model) -> tuple[Model, Plan]:
         for index, value in enumerate(node.inputs):
             if value is not None and (spec := _spec_of(value, through=has_trait(node, Trait.LAYER))):
                 specs[node, index] = spec
-    for node in [each for each in graph if operator(each) == "DequantizeLinear"]:
-        _remove(graph, node)
+    for quantizer in quantizers(graph):
+        if quantizer.dequantizes and quantizer.node.graph is graph:
+            _remove(graph, quantizer)
     RemoveUnusedNodesPass()(edited)
     # Weights that were quantized before a Transpose are constants again.
     fold_constants(model.with_graph(edited))
@@ -70,40 +72,28 @@ def _spec_of(value: ir.Value, *, through: bool) -> Spec | None:
     while through and node is not None and has_trait(node, Trait.REARRANGES | Trait.SELECTS):
         transposes += [node] if node.op_type == "Transpose" else []
         node = operand(node, 0).producer()
-    if node is None or operator(node) != "DequantizeLinear" or not is_constant(node.inputs[1]):
+    quantizer = Quantizer.of(node)
+    if not (quantizer and quantizer.dequantizes) or (scales := quantizer.scales) is None:
         return None
-    stored = (optional(node, 2) or operand(node, 0)).dtype
-    if stored not in _FORMATS:
+    if (format := _FORMATS.get(quantizer.dtype or INT8.dtype)) is None:
         return None
-    scales = constant(node.inputs[1]).astype(np.float32)
     if scales.size == 1:
-        return Spec(_FORMATS[stored], scales.reshape(()))
-    rank = len(operand(node, 0).shape or ()) or 2
-    axis = node.attributes.get_int("axis", 1) % rank
+        return Spec(format, scales.reshape(()))
+    axis, rank = quantizer.axis, len(quantizer.tensor.shape or ()) or 2
     for each in reversed(transposes):
         order = list(each.attributes.get_ints("perm") or reversed(range(rank)))
         axis = order.index(axis) if axis in order else axis
-    return Spec(_FORMATS[stored], scales, axis)
+    return Spec(format, scales, axis)
 
 
-def _remove(graph: ir.Graph, dequantize: ir.Node) -> None:
-    stored, result = operand(dequantize, 0), dequantize.outputs[0]
-    quantize = stored.producer()
-    if quantize is not None and operator(quantize) == "QuantizeLinear":
-        source = operand(quantize, 0)
-    elif is_constant(stored) and (spec := _spec_of(result, through=False)) and spec.scales.ndim < 2:
-        shape = [-1 if axis == spec.axis else 1 for axis in range(constant(stored).ndim)]
-        zero = (
-            constant(dequantize.inputs[2]).reshape(shape)
-            if is_constant(optional(dequantize, 2))
-            else np.zeros(())
-        )
-        weights = (constant(stored).astype(np.float32) - zero.astype(np.float32)) * spec.scales.reshape(shape)
-        tensor = ir.tensor(weights.astype(constant(dequantize.inputs[1]).dtype), name=name_of(result))
-        source = ir.val(tensor.name, const_value=tensor)
+def _remove(graph: ir.Graph, quantizer: Quantizer) -> None:
+    dequantize, source = quantizer.node, quantizer.tensor
+    result = dequantize.outputs[0]
+    if quantizer.partner is None:
+        if (weights := _dequantized(quantizer)) is None:
+            return
+        source = ir.val(result.name, const_value=ir.tensor(weights, name=result.name))
         graph.register_initializer(source)
-    else:
-        return
     if result.is_graph_output():
         dequantize.op_type = "Identity"
         dequantize.attributes.clear()
@@ -112,3 +102,16 @@ def _remove(graph: ir.Graph, dequantize: ir.Node) -> None:
     else:
         result.replace_all_uses_with(source)
         graph.remove(dequantize, safe=True)
+
+
+def _dequantized(quantizer: Quantizer) -> np.ndarray | None:
+    """Weights or a bias that are stored as integers, as floats. Scales for blocks of weights are not read."""
+    scales, zeros = quantizer.scales, quantizer.zero_points
+    if not is_constant(quantizer.tensor) or scales is None or zeros is None or scales.ndim > 1:
+        return None
+    stored = constant(quantizer.tensor)
+    if scales.size > 1 and quantizer.node.attributes.get_int("block_size", 0):
+        return None
+    shape = [-1 if axis == quantizer.axis else 1 for axis in range(stored.ndim)]
+    weights = (stored.astype(np.float32) - zeros.reshape(shape)) * scales.reshape(shape)
+    return np.asarray(weights, constant(quantizer.node.inputs[1]).dtype)
