@@ -27,8 +27,11 @@ from .bundled import demo as demo
 
 # TensorRT and its plugins.
 from .graph.plugins import plugin as plugin
-from .trt.creators import plugin_creator as plugin_creator
-from .trt.fields import plugin_fields as plugin_fields
+from .trt.builder import build as build
+from .trt.explain import explain_engine as explain_engine
+from .trt.plugins import plugin_creator as plugin_creator
+from .trt.plugins import plugin_fields as plugin_fields
+from .trt.trtexec import build_commands as build_commands
 
 from .errors import CalibError as CalibError
 from .errors import CalibWarning as CalibWarning

@@ -1,38 +1,32 @@
 """`calib build`: a TensorRT engine from a model and its table."""
 
-import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from calib.cli.engine_summary import present
-from calib.cli.guard import check_output
-from calib.cli.output import Format, FormatOption, ReportOption, show_result
-from calib.errors import CalibError, warn
-from calib.files import check_writable
-from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
-from calib.runtime.tensorrt.log import TENSORRT_LOG
-from calib.table.header import DEFAULT_VERSION, dotted, parse_version
-from calib.table.targets import Release
+from calib.audit.formatting import percent
+from calib.audit.names import shortened
+from calib.cli.output import Format, FormatOption, ReportOption, columns, show_result
+from calib.errors import CalibError, notify
 from calib.text import counted
-from calib.trt.builder import Settings
-from calib.trt.gpus import parse_arch
-from calib.trt.kernels import UNKNOWN, read_kernels
-from calib.trt.shapes import ShapeFlags
+from calib.trt.kernels import by_precision, in_words
+
+if TYPE_CHECKING:
+    from calib.trt.explain import Explanation
 
 EXAMPLE = "calib build model.onnx model.cache -o model.engine --fp16"
-_MOST_WARNINGS = 10
-_ROUTES = {
-    "cache": "from the table",
-    "export": "from a Q/DQ export of the table",
-    "fp16": "from a float16 copy of the model",
-    "direct": "from the model as it is",
-}
+_MOST_LAYERS, _MOST_KERNELS = 20, 5
 
 
 def _shapes(name: str, trtexec_name: str, help: str) -> Any:
     return Option(name, trtexec_name, metavar="NAME:SHAPE", help=help, rich_help_panel="Dynamic inputs")
+
+
+def _elsewhere(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="On another machine")
 
 
 def command(
@@ -40,9 +34,16 @@ def command(
     output: Annotated[Path | None, Option("-o", "--output", help="The engine file to write.")] = None,
     table: Annotated[Path | None, Argument(help="The float model's calibration table.")] = None,
     int8: Annotated[bool, Option("--int8", help="Require INT8. A table or Q/DQ nodes imply it.")] = False,
-    fp16: Annotated[bool, Option("--fp16", help="Run the layers that are not INT8 in FP16.")] = False,
+    fp16: Annotated[
+        bool | None,
+        Option(
+            "--fp16/--no-fp16",
+            help="Run the layers that are not INT8 in FP16. Default: on DLA, or if the table leaves layers in float.",
+        ),
+    ] = None,
     dla_core: Annotated[
-        int | None, Option("--useDLA", "--useDLACore", min=0, help="Use this DLA core, with GPU fallback.")
+        int | None,
+        Option("--dla-core", "--useDLA", "--useDLACore", min=0, help="Use this DLA core, with GPU fallback."),
     ] = None,
     arch: Annotated[
         str | None,
@@ -64,100 +65,132 @@ def command(
         list[Path] | None, Option(metavar="LIB.so", help="Load a compiled plugin library. Can be repeated.")
     ] = None,
     print_command: Annotated[
-        bool, Option("--print-command", help="Print the equivalent trtexec command instead of building.")
+        bool,
+        _elsewhere(
+            "Print the trtexec commands that build and time it and an FP16 baseline.", "--print-command"
+        ),
     ] = False,
-    trt_version: Annotated[str | None, Option(help="The TensorRT version for --print-command.")] = None,
+    trt_version: Annotated[str | None, _elsewhere("The TensorRT version for --print-command.")] = None,
+    baseline: Annotated[
+        Path | None, _elsewhere("The float model for --print-command's baseline, if MODEL cannot serve.")
+    ] = None,
     layer_info: Annotated[
-        Path | None, Option(help="Explain this file from trtexec --exportLayerInfo instead of building.")
+        Path | None, _elsewhere("Explain this file from trtexec --exportLayerInfo instead of building.")
     ] = None,
-    profile: Annotated[
-        Path | None, Option(help="Kernel times for --layer-info, from trtexec --exportProfile.")
+    profile: Annotated[Path | None, _elsewhere("The kernels' times, from trtexec --exportProfile.")] = None,
+    baseline_layer_info: Annotated[
+        Path | None, _elsewhere("The FP16 engine's layers, to compare with.")
     ] = None,
+    baseline_profile: Annotated[Path | None, _elsewhere("The FP16 engine's times, to compare with.")] = None,
     report: ReportOption = None,
     verbose: Annotated[bool, Option("--verbose", help="Show TensorRT's whole log.")] = False,
     format: FormatOption = Format.text,
 ) -> None:
     """Build a TensorRT engine, and explain which layers run in which precision."""
-    from calib.trt.routes import plan_build, run_build
-    from calib.trt.trtexec import shell_line
+    from calib.trt.builder import build
+    from calib.trt.explain import explain_engine
+    from calib.trt.trtexec import build_commands
 
-    if trt_version is not None and (arch is not None or not print_command):
-        raise CalibError("--trt-version is only used by --print-command without --arch. Leave it out.")
-    settings = Settings(
-        int8=int8,
-        fp16=fp16,
-        dla_core=dla_core,
-        arch=None if arch is None else parse_arch(arch),
-        shapes=ShapeFlags(min_shapes or (), shapes or (), max_shapes or ()),
-        libraries=tuple(plugin_library or ()),
-    )
+    if not print_command and (trt_version or baseline):
+        raise CalibError("--trt-version and --baseline are only used by --print-command. Leave them out.")
+    options: dict[str, Any] = {
+        "int8": int8,
+        "fp16": fp16,
+        "dla_core": dla_core,
+        "arch": arch,
+        "shapes": shapes or (),
+        "min_shapes": min_shapes or (),
+        "max_shapes": max_shapes or (),
+        "plugin_library": plugin_library or (),
+    }
     if layer_info is not None:
-        if output or table or print_command:
-            raise CalibError("--layer-info explains an existing engine. Give at most its model.")
-        _explain_file(model, layer_info, profile, settings.shapes, report, format)
-        return
-    if profile is not None:
-        raise CalibError("--profile needs --layer-info, with the same engine's --exportLayerInfo file.")
-    if model is None or output is None:
+        if output or print_command:
+            raise CalibError(
+                "--layer-info explains an existing engine. Give at most its model and its table."
+            )
+        engine = explain_engine(
+            layer_info,
+            profile,
+            model=model,
+            table=table,
+            shapes=shapes or max_shapes or min_shapes or (),
+            baseline_layer_info=baseline_layer_info,
+            baseline_profile=baseline_profile,
+            report=report,
+        )
+    elif profile or baseline_layer_info or baseline_profile:
+        raise CalibError(
+            "A profile or a baseline needs --layer-info, with the engine's --exportLayerInfo file."
+        )
+    elif model is None or output is None:
         raise CalibError(f"Name the model, and the engine to write with -o, as in: {EXAMPLE}")
-    if print_command:
+    elif print_command:
         if report is not None:
             raise CalibError("--print-command builds nothing to report on. Leave out --report.")
-        release = _release_to_print_for(settings, trt_version)
-        line = shell_line(plan_build(release, model, table, output, settings))
-        show_result(format, {"command": line}, line)
+        lines = build_commands(
+            model, table, output=output, trt_version=trt_version, baseline=baseline, **options
+        )
+        # The engine's line is the last, so that a script of both ends with its exit code.
+        show_result(format, asdict(lines), *filter(None, (lines.baseline_command, lines.command)))
+        if lines.explain_command and format is Format.text:
+            notify(f"Afterwards, copy the JSON files here and run: {lines.explain_command}", expected=True)
         return
-    TENSORRT_LOG.setLevel(logging.DEBUG if verbose else logging.NOTSET)
-    trt = import_tensorrt("--arch", rtx=True) if arch else import_tensorrt("calib build")
-    build = plan_build(release_of(trt), model, table, output, settings)
-    check_writable(output, report, inputs=build.sources)
-    check_output(output, table)
-    check_output(report, table)
-    engine, explanation = run_build(trt, build)
-    for message in engine.warnings[:_MOST_WARNINGS]:
-        warn(f"TensorRT: {' '.join(message.split())}")
-    if (more := len(engine.warnings) - _MOST_WARNINGS) > 0:
-        warn(f"TensorRT gave {counted(more, 'more warning')}. --verbose shows them.")
-    size, route = engine.plan.nbytes, build.route.value
-    facts = {"engine": str(output), "bytes": size, "builder": str(build.release), "route": route}
-    lead = f"Wrote {output} ({size / 1e6:.1f} MB) with {build.release}, {_ROUTES[route]}."
-    present(explanation, output, lead, facts, report, format)
-
-
-def _explain_file(
-    model: Path | None,
-    layer_info: Path,
-    profile: Path | None,
-    shapes: ShapeFlags,
-    report: Path | None,
-    format: Format,
-) -> None:
-    from calib.graph.load import load_model
-    from calib.trt.explain import explain, explain_alone
-
-    loaded = None if model is None else load_model(model)
-    sources = (layer_info, profile, model, *(loaded.weight_files if loaded else ()))
-    check_writable(report, inputs=tuple(filter(None, sources)))
-    kernels = read_kernels(layer_info, profile)
-    if loaded is None:
-        explanation = explain_alone(kernels)
     else:
-        explanation = explain(kernels, loaded, {} if shapes == ShapeFlags() else shapes.ranges_for(loaded))
-        if {layer.precision for layer in explanation.layers} == {UNKNOWN}:
-            raise CalibError(
-                f"No layer of {model} is in that engine. Give the model that it was built from, or none."
+        engine = build(model, table, output=output, report=report, verbose=verbose, **options)
+    show_result(format, engine.to_dict(), engine.headline, *_summary(engine), *_details(engine))
+
+
+def _summary(engine: "Explanation") -> Iterator[str]:
+    yield f"Of {counted(len(engine.layers), 'weighted layer')}: {by_precision(engine.layers) or 'none'}."
+    shares = [f"{percent(share)} {in_words(name)}" for name, share in engine.shares.items()]
+    if uncounted := sum(layer.multiply_adds is None for layer in engine.layers):
+        shares.append(f"not counted for {counted(uncounted, 'layer')} of unknown size")
+    if shares:
+        yield f"Multiply-adds: {', '.join(shares)}."
+    if engine.attention:
+        fused = [block for block in engine.attention if block.fused]
+        kinds = f" ({by_precision(fused)})" if fused else ""
+        yield f"Attention: {len(fused):,} of {counted(len(engine.attention), 'block')} fused{kinds}."
+    if others := engine.with_role("other"):
+        yield f"Other kernels: {by_precision(others)}."
+    if engine.ms and not engine.comparison:
+        yield f"Time: {engine.ms:.3g} ms, as the sum of the kernels' times."
+
+
+def _details(engine: "Explanation") -> Iterator[str]:
+    from calib.trt.trtexec import shell_words
+
+    pinned = [("", each.precision.upper(), each.name) for each in engine.fallbacks if engine.is_pinned(each)]
+    others = [
+        ("", each.precision.upper(), each.name) for each in engine.fallbacks if not engine.is_pinned(each)
+    ]
+    yield from _listing("Left in float by the table:", pinned)
+    yield from _listing(f"Fell back from {'FP8' if 'fp8' in engine.shares else 'INT8'}:", others)
+    if comparison := engine.comparison:
+        rows = [
+            (
+                "",
+                f"{each.ms:.3f} ms",
+                f"from {each.baseline_ms:.3f}",
+                each.precision.upper(),
+                shortened(each.name, 80),
             )
-    lead = f"{layer_info} describes an engine of {counted(len(kernels), 'kernel')}."
-    facts = dict.fromkeys(("engine", "bytes", "builder", "route"))
-    present(explanation, layer_info, lead, facts, report, format)
+            for each in comparison.slower
+        ]
+        yield from _listing("Slower than in the baseline, with their reformats:", rows)
+        if comparison.exclude:
+            yield f"To try: {shell_words(word for name in comparison.exclude for word in ('--exclude', name))}"
+    elif engine.ms:
+        slowest = sorted(engine.kernels, key=lambda kernel: -(kernel.ms or 0))[:_MOST_KERNELS]
+        yield "Slowest kernels:"
+        kernels = (("", f"{k.ms or 0:.3f} ms", k.precision.upper(), shortened(k.name, 80)) for k in slowest)
+        yield from columns(kernels, right=[1])
+    for finding in engine.findings:
+        yield from ("", f"{finding.severity}: {finding.message}", f"  {finding.remedy}")
 
 
-def _release_to_print_for(settings: Settings, version: str | None) -> Release:
-    if settings.arch is not None:
-        return Release("", rtx=True)
-    if version is not None:
-        return Release(dotted(parse_version(version)))
-    try:
-        return release_of(import_tensorrt("trtexec", rtx=False))
-    except CalibError:
-        return Release(DEFAULT_VERSION)
+def _listing(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        yield from (title, *columns(rows[:_MOST_LAYERS]))
+    if len(rows) > _MOST_LAYERS:
+        yield f"  ... and {len(rows) - _MOST_LAYERS:,} more (--format json lists all)"

@@ -1,7 +1,5 @@
 """`calib doctor`: what is installed, what works, and how to fix the rest."""
 
-import platform
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -9,12 +7,20 @@ from typing import Annotated, Any
 from typer import Option
 
 from calib.cli.output import Format, FormatOption, columns, show_result
-from calib.trt.doctor import TITLES, Feature, features, first_arch, nvcc_targets
+from calib.trt.doctor import (
+    COMPONENTS,
+    FEATURES,
+    Obstacle,
+    Part,
+    first_arch,
+    nvcc_targets,
+    obstacles,
+    probe_all,
+)
 from calib.trt.gpus import Arch, parse_arch
-from calib.trt.probes import Part, probe_all
 
 EXAMPLE = "calib doctor --gpu Orin"
-_REMARKS = {"path": "at {}", "cuda": "for CUDA {}", "l4t": "Jetson Linux {}", "dla_cores": "DLA cores: {}"}
+_REMARKS = {"path": "at {}", "l4t": "Jetson Linux {}", "dla_cores": "DLA cores: {}"}
 
 
 def command(
@@ -26,20 +32,22 @@ def command(
 ) -> None:
     """Check which features work on this machine, and say how to fix those that do not."""
     named = None if gpu is None else parse_arch(gpu)
-    parts = {"python": Part(platform.python_version(), details={"path": sys.executable}), **probe_all()}
-    found, arch = features(parts, named), named or first_arch(parts)
+    parts = probe_all()
+    arch = named or first_arch(parts)
+    found = obstacles(parts, arch)
     lines = *_part_lines(parts), "", *_feature_lines(found), "", *_flag_lines(parts, arch)
     show_result(format, _as_json(parts, found, arch), *lines)
 
 
-def _as_json(parts: Mapping[str, Part], found: list[Feature], arch: Arch | None) -> dict[str, Any]:
+def _as_json(
+    parts: Mapping[str, Part], found: Mapping[str, list[Obstacle]], arch: Arch | None
+) -> dict[str, Any]:
     return {
         "parts": {
             name: {"version": p.version, "problem": p.problem, **p.details} for name, p in parts.items()
         },
         "features": {
-            feature.name: {"works": not feature.obstacles, "obstacles": list(map(asdict, feature.obstacles))}
-            for feature in found
+            name: {"works": not each, "obstacles": list(map(asdict, each))} for name, each in found.items()
         },
         "plugin_flags": arch
         and {
@@ -54,8 +62,9 @@ def _as_json(parts: Mapping[str, Part], found: list[Feature], arch: Arch | None)
 def _part_lines(parts: Mapping[str, Part]) -> list[str]:
     rows = []
     for name, part in parts.items():
-        words = [part.version, *_remarks(name, part), part.problem and f"broken: {part.problem}"]
-        rows.append((TITLES[name], ", ".join(filter(None, words)) or "not installed"))
+        remarks = [text.format(part.details[key]) for key, text in _REMARKS.items() if part.details.get(key)]
+        words = [part.version, *remarks, part.problem and f"broken: {part.problem}"]
+        rows.append((COMPONENTS[name].title, ", ".join(filter(None, words)) or "not installed"))
         if name == "driver":
             gpus = part.details.get("gpus", ())
             texts = [f"{gpu['name']}, compute capability {gpu['compute_capability']}" for gpu in gpus]
@@ -63,21 +72,12 @@ def _part_lines(parts: Mapping[str, Part]) -> list[str]:
     return columns(rows)
 
 
-def _remarks(name: str, part: Part) -> list[str]:
-    remarks = [text.format(part.details[key]) for key, text in _REMARKS.items() if part.details.get(key)]
-    return ["CPU only"] if name == "torch" and part.works and not remarks else remarks
-
-
-def _feature_lines(found: list[Feature]) -> list[str]:
+def _feature_lines(found: Mapping[str, list[Obstacle]]) -> list[str]:
     rows = [
-        ("no" if feature.obstacles else "yes", feature.title, "; ".join(o.cause for o in feature.obstacles))
-        for feature in found
+        ("no" if each else "yes", FEATURES[name][0], "; ".join(obstacle.cause for obstacle in each))
+        for name, each in found.items()
     ]
-    # Each cause gets one fix. That of the first feature is the strictest, so it also serves the later ones.
-    fixes: dict[str, str] = {}
-    for feature in found:
-        for obstacle in feature.obstacles:
-            fixes.setdefault(obstacle.cause, obstacle.fix)
+    fixes = {obstacle.cause: obstacle.fix for each in found.values() for obstacle in each}
     advice = ["", "To fix:", *columns(("", cause, fix) for cause, fix in fixes.items())] if fixes else []
     return [*columns(rows), *advice]
 

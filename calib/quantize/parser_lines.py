@@ -15,10 +15,10 @@ from calib.graph.outline import is_builder_made
 from calib.graph.queries import layer_name, name_of, operand
 from calib.graph.saving import save
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
+from calib.runtime.tensorrt.network import parsed
 from calib.table.header import parse_header, parse_version
 from calib.table.table import Table
 from calib.text import counted
-from calib.trt.network import parsed
 
 _RESHAPING = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE")
 

@@ -7,17 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from calib.errors import CalibError
-from calib.extras import require
+from calib.errors import CalibError, option, require
 from calib.files import PathLike, reading
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
-from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
-from calib.runtime.tensorrt.log import logger_for, new_transcript
+from calib.runtime.tensorrt.bindings import import_tensorrt, logger_for, new_transcript, release_of
 from calib.table.header import dotted
 from calib.text import some
 
@@ -46,7 +44,7 @@ class EngineRunner:
 
     def __call__(self, feeds: Feeds) -> Feeds:
         typed = {name: np.asarray(feeds[name], dtype, order="C") for name, dtype in self._dtypes.items()}
-        remedy = "Build it for the shapes of these samples, with --min-shapes and --max-shapes."
+        remedy = f"Build it for the shapes of these samples, with {option('min_shapes')} and {option('max_shapes')}."
         with self._lock, _explained(f"{self._name} cannot run", remedy):
             self._first_feeds = self._first_feeds or typed
             results = self._runner.infer(typed)
@@ -79,6 +77,7 @@ def is_engine(given: object) -> bool:
     if not Path(given).is_file():  # A pipe can be read only once, and is left for the table reader.
         return False
     with reading(given) as file:
+        _skip_metadata(file)
         return file.read(5) in (magic + b"\0" for magic in (_OLD_MAGIC, _MAGIC, _RTX_MAGIC))
 
 
@@ -86,6 +85,7 @@ def is_engine(given: object) -> bool:
 def open_engine(path: PathLike, model: Model, outputs: Sequence[str]) -> Iterator[EngineRunner]:
     """A runner for the `outputs` of the engine at `path`, which was built from `model`."""
     with reading(path) as file:
+        _skip_metadata(file)
         plan = file.read()
     magic, size, version = _HEADER.unpack_from(plan.ljust(_HEADER.size, b"\xff"))
     if magic not in (_OLD_MAGIC, _MAGIC, _RTX_MAGIC):
@@ -122,6 +122,12 @@ def open_engine(path: PathLike, model: Model, outputs: Sequence[str]) -> Iterato
         yield EngineRunner(runner, str(path), model, outputs)
     finally:
         runner.deactivate()
+
+
+def _skip_metadata(file: BinaryIO) -> None:
+    """Ultralytics puts a length and a JSON object before the engine."""
+    start = file.read(6)
+    file.seek(4 + int.from_bytes(start[:4], "little") if start[4:] == b'{"' else 0)
 
 
 @contextmanager

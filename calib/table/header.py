@@ -12,6 +12,10 @@ ENTROPY2 = "EntropyCalibration2"
 MINMAX = "MinMaxCalibration"
 LEGACY = "LegacyCalibration"
 FIRST_WITHOUT_TABLES = 11
+JETPACK_IS_NOT_TENSORRT = (
+    "If that is JetPack's number, give its TensorRT's: 8.5 for JetPack 5.1, 8.6 for 6.0, 10.3 for 6.1 and 6.2, "
+    "or 10.16 for 7.2."
+)
 
 CALIBRATORS = {
     ENTROPY: "the first entropy calibrator (IInt8EntropyCalibrator)",
@@ -78,6 +82,8 @@ def parse_version(text: str) -> Version:
         version = _split_version(int(text))
     elif match := re.fullmatch(r"([0-9]{1,2}(?:\.[0-9]{1,2}){0,2})(?:\.[0-9]+)?(?:[.+-][a-z].*)?", text):
         version = tuple(map(int, match[1].split(".")))
+    if re.fullmatch(r"4\.\d(\.\d)?|6\.[12](\.[1-9])?", text):
+        raise CalibError(f"'{text}' is no TensorRT version that calib supports. {JETPACK_IS_NOT_TENSORRT}")
     # Before 10, the header has one digit for the minor version.
     if version[0] < 5 or (version[0] < 10 and version[1:2] > (9,)):
         raise CalibError(f"'{text}' is not a TensorRT version from 5 on. Give one such as 8.6.1 or 10.3.")

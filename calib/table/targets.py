@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from calib.table.header import FIRST_WITHOUT_TABLES, Version, dotted, parse_version
+from calib.errors import warn
+from calib.table.header import FIRST_WITHOUT_TABLES, JETPACK_IS_NOT_TENSORRT, Version, dotted, parse_version
 
 FP8_COMPUTE_CAPABILITY = 89
 
@@ -16,9 +17,13 @@ class Feature(Enum):
     QDQ = ("Q/DQ nodes", "Give the float model and a table.")
     FLOAT16_SCALES = (
         "float16 scales in Q/DQ nodes",
-        "Export the model without --fp16, and give --fp16 to the build instead.",
+        "Export the model in float32, and allow FP16 in the build instead.",
     )
-    FP8 = ("FP8", "Export the model with --precision int8.")
+    FP8 = ("FP8", "Export the model in INT8.")
+    # Without these three, a model builds but is slow.
+    INT8_ATTENTION = ("fused INT8 attention", "Leave attention in float, or use TensorRT 8.6 or later.")
+    FP8_CONVOLUTIONS = ("FP8 convolutions", "Use INT8, or TensorRT 10.2 or later.")
+    FP8_ATTENTION_ON_ADA = ("fused FP8 attention on Ada GPUs", "Use TensorRT 10.6 or later.")
     DLA = ("DLA on a Jetson", "Build for the GPU, or with the TensorRT that comes with JetPack.")
     QDQ_ON_DLA = (
         "Q/DQ nodes on DLA",
@@ -29,21 +34,21 @@ class Feature(Enum):
         self.title, self.remedy = title, remedy
 
 
-_IMPLICIT = {Feature.TABLES, Feature.DLA}
-_EXPLICIT = {Feature.QDQ, Feature.FLOAT16_SCALES, Feature.FP8}
-# From each version on: the newest opset that its parser documents (None if unknown), and its features.
-_SINCE: dict[Version, tuple[int | None, set[Feature]]] = {
-    (5,): (13, _IMPLICIT),
-    (8,): (13, _IMPLICIT | {Feature.QDQ}),
-    (8, 4): (17, _IMPLICIT | {Feature.QDQ}),
-    (9,): (19, _IMPLICIT | _EXPLICIT),
-    (10,): (20, _IMPLICIT | _EXPLICIT),
-    (10, 2): (None, _IMPLICIT | _EXPLICIT),
-    (10, 8): (None, _IMPLICIT | _EXPLICIT | {Feature.QDQ_ON_DLA}),
-    (FIRST_WITHOUT_TABLES,): (None, _EXPLICIT),
-    (11, 4, 1): (None, _EXPLICIT | {Feature.DLA, Feature.QDQ_ON_DLA}),
+# The version in which each feature came, then the one in which it went, and so on.
+_TURNS: dict[Feature, list[Version]] = {
+    Feature.TABLES: [(5,), (FIRST_WITHOUT_TABLES,)],
+    Feature.QDQ: [(8,)],
+    Feature.FLOAT16_SCALES: [(9,)],
+    Feature.FP8: [(10,)],
+    Feature.INT8_ATTENTION: [(8, 6)],
+    Feature.FP8_CONVOLUTIONS: [(10, 2)],
+    Feature.FP8_ATTENTION_ON_ADA: [(10, 6)],
+    Feature.DLA: [(5,), (11,), (11, 4, 1), (11, 5)],
+    Feature.QDQ_ON_DLA: [(10, 8), (11,), (11, 4, 1), (11, 5)],
 }
-_RTX = (None, _EXPLICIT)
+_NOT_IN_RTX = {Feature.TABLES, Feature.DLA, Feature.QDQ_ON_DLA}
+# From each version on, the newest opset that its parser documents, or None if that is unknown.
+_NEWEST_OPSET: dict[Version, int | None] = {(5,): 13, (8, 4): 17, (9,): 19, (10,): 20, (10, 2): None}
 
 
 @dataclass(frozen=True)
@@ -53,13 +58,21 @@ class Release:
     version: str
     rtx: bool = False
 
+    @classmethod
+    def named(cls, version: str) -> "Release":
+        """The TensorRT that a user names, who may have given JetPack's number by mistake."""
+        release = cls(dotted(parse_version(version)))
+        if release.major < 8:
+            warn(f"{release} is from 2020 or before. {JETPACK_IS_NOT_TENSORRT}")
+        return release
+
     @property
     def major(self) -> int:
         return int(self.version.split(".")[0])
 
     @property
     def newest_opset(self) -> int | None:
-        return self._support[0]
+        return _NEWEST_OPSET[max(filter(self.has_reached, _NEWEST_OPSET))]
 
     @property
     def takes_tables(self) -> bool:
@@ -67,7 +80,9 @@ class Release:
         return self.takes(Feature.TABLES)
 
     def takes(self, feature: Feature) -> bool:
-        return feature in self._support[1]
+        if self.rtx:
+            return feature not in _NOT_IN_RTX
+        return sum(map(self.has_reached, _TURNS[feature])) % 2 == 1
 
     def refusals(self, features: Collection[Feature]) -> Iterator[tuple[str, str]]:
         """The cause and the remedy for each of `features` that this release lacks."""
@@ -75,12 +90,10 @@ class Release:
             if feature in features and not self.takes(feature):
                 yield f"{self} does not support {feature.title}.", feature.remedy
 
-    @property
-    def _support(self) -> tuple[int | None, set[Feature]]:
-        if self.rtx:
-            return _RTX
-        version = parse_version(self.version)
-        return _SINCE[max(since for since in _SINCE if since[: len(version)] <= version)]
+    def has_reached(self, other: Version) -> bool:
+        """TensorRT-RTX has its own numbers, and counts as later than any TensorRT."""
+        version = () if self.rtx else parse_version(self.version)
+        return other[: len(version)] <= version
 
     def __str__(self) -> str:
         return f"TensorRT{'-RTX' if self.rtx else ''} {self.version}".strip()
@@ -91,8 +104,10 @@ def requirements(*, fp8: bool, fp16: bool) -> str | None:
     if not (fp8 or fp16):
         return None
     feature = Feature.FP8 if fp8 else Feature.FLOAT16_SCALES
-    first = min(since for since, (_, features) in _SINCE.items() if feature in features)
-    needs = f"The model needs TensorRT {dotted(first)} or later"
+    needs = f"The model needs TensorRT {dotted(_TURNS[feature][0])} or later"
     if fp8:
-        return f"{needs}, and a GPU of compute capability {FP8_COMPUTE_CAPABILITY / 10} or later."
+        return (
+            f"{needs} ({dotted(_TURNS[Feature.FP8_CONVOLUTIONS][0])} for convolutions), "
+            f"and a GPU of compute capability {FP8_COMPUTE_CAPABILITY / 10} or later."
+        )
     return f"{needs}. For an earlier version, {feature.remedy[0].lower()}{feature.remedy[1:]}"

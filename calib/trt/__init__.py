@@ -1,1 +1,1 @@
-"""TensorRT itself: the calibrator class, engine builds, plugin creators and fields, and the doctor."""
+"""TensorRT itself: building and explaining engines, making plugins, and checking the installation."""

@@ -1,29 +1,51 @@
-"""Works out which features are available on this machine, and how to enable the others."""
+"""What is installed here, and which of calib's features that allows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
+from calib.errors import CalibError
 from calib.runtime.tensorrt import bindings
+from calib.runtime.tensorrt.network import new_builder
 from calib.table.targets import Release
-from calib.trt.components import Part
 from calib.trt.gpus import Arch, parse_arch
 
-TITLES = {
-    "python": "Python",
-    "onnxruntime": "ONNX Runtime",
-    "numba": "Numba",
-    "dask": "Dask",
-    "driver": "NVIDIA driver",
-    "nvcc": "nvcc",
-    "pycuda": "PyCUDA",
-    "torch": "PyTorch",
-    "tensorrt": "TensorRT",
-    "tensorrt_rtx": "TensorRT-RTX",
-    "jetpack": "JetPack",
-}
-# CUDA 13 dropped the GPUs before Turing, and was the first to name Thor sm_110.
-_TURING, _THOR = 75, 110
-_INSTALL_JETPACK = "sudo apt install nvidia-jetpack"
+TIMEOUT_SECONDS = 90
+TEGRA_RELEASE = Path("/etc/nv_tegra_release")
+_JETPACK_OF_L4T = {"32": "4", "34": "5", "35": "5", "36": "6", "38": "7", "39": "7.2"}
+_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from calib.trt.doctor import answer; answer(sys.argv[1])"
+_MARK = "calib-probe:"
+
+
+@dataclass
+class Part:
+    """What a probe saw. With neither a version nor a problem, the part is not installed."""
+
+    version: str | None = None
+    problem: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def works(self) -> bool:
+        return self.version is not None and self.problem is None
+
+
+@dataclass(frozen=True)
+class Component:
+    title: str
+    look: Callable[[Part], None]
+    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,35 +54,158 @@ class Obstacle:
     fix: str
 
 
-@dataclass(frozen=True)
-class Feature:
-    name: str
-    title: str
-    obstacles: tuple[Obstacle, ...]
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=TIMEOUT_SECONDS
+    )
 
 
-def features(parts: Mapping[str, Part], named: Arch | None = None) -> list[Feature]:
-    """Every feature with what stands in its way. Plugins are compiled for `named`, or for this GPU."""
-    here = first_arch(parts)
-    gpu, calibrators = _gpu(parts), _calibrators(parts)
-    pycuda = _gpu_package(parts, "pycuda", "pip install pycuda")
-    cpu = [_package(parts, name, f"pip install {name}") for name in ("onnxruntime", "numba")]
-    cuda = [_nvcc(parts, here), pycuda, _torch(parts)]
-    needs = {
-        ("calibrate_cpu", "Calibrate on the CPU"): cpu,
-        ("calibrate_gpu", "Calibrate on the GPU"): [*cpu, gpu, *cuda, None if any(cuda) else _kernels(parts)],
-        ("calibrate_dask", "Calibrate on a Dask cluster"): [
-            _package(parts, "dask", "pip install 'dask[distributed]'")
-        ],
-        ("serve_table", "Give a calibration cache to TensorRT"): [gpu, calibrators],
-        ("serve_batches", "Feed calibration batches to TensorRT"): [gpu, calibrators, pycuda],
-        ("build", "Build engines with TensorRT"): [gpu, _tensorrt(parts, bindings.INSTALL_CLASSIC)],
-        ("build_rtx", "Build engines with TensorRT-RTX"): [
-            _package(parts, "tensorrt_rtx", bindings.INSTALL_RTX)
-        ],
-        ("compile_plugins", "Compile plugins"): [_nvcc(parts, named or here)],
+def _is_installed(name: str) -> bool:
+    """A mere folder of that name does not count."""
+    spec = find_spec(name)
+    return spec is not None and spec.origin is not None
+
+
+def _package(name: str, part: Part, attribute: str = "__version__") -> None:
+    if _is_installed(name):
+        part.version = str(getattr(import_module(name), attribute))
+
+
+def _python(part: Part) -> None:
+    part.version, part.details["path"] = platform.python_version(), sys.executable
+
+
+def _driver(part: Part) -> None:
+    if shutil.which("nvidia-smi"):
+        done = _run("nvidia-smi", "--query-gpu=driver_version,compute_cap,name", "--format=csv,noheader")
+        if not (gpus := re.findall(r"^(.+?), (\d+\.\d), (.+)$", done.stdout, re.MULTILINE)):
+            raise OSError(done.stdout or done.stderr or "nvidia-smi lists no GPU")
+        part.version = gpus[0][0]
+        part.details["gpus"] = [{"name": name, "compute_capability": number} for _, number, name in gpus]
+
+
+def _nvcc(part: Part) -> None:
+    from calib.runtime.cuda.compiler import find_nvcc
+
+    try:
+        path = part.details["path"] = find_nvcc()
+    except CalibError:
+        return
+    if not (release := re.search(r"release (\d+\.\d+)", _run(path, "--version").stdout)):
+        raise OSError(f"{path} --version prints no release")
+    part.version = release[1]
+    targets = re.findall(r"compute_(\d+)", _run(path, "--list-gpu-arch").stdout)
+    part.details["archs"] = sorted(set(map(int, targets)))
+
+
+def _tensorrt(part: Part, *, rtx: bool) -> None:
+    if any(map(_is_installed, bindings.RTX if rtx else bindings.CLASSIC)):
+        trt = bindings.import_tensorrt("calib doctor", rtx=rtx)
+        part.version = trt.__version__
+        transcript = bindings.new_transcript(trt)
+        try:
+            part.details["dla_cores"] = new_builder(trt, transcript).num_DLA_cores
+        except CalibError:
+            part.problem = f"its builder does not start: {transcript.cause()}"
+
+
+def _jetpack(part: Part) -> None:
+    if TEGRA_RELEASE.exists():
+        if not (l4t := re.search(r"R(\d+) \(release\), REVISION: ([\d.]+)", TEGRA_RELEASE.read_text())):
+            raise OSError(f"{TEGRA_RELEASE} names no release")
+        part.version, part.details["l4t"] = _JETPACK_OF_L4T.get(l4t[1], "unknown"), f"{l4t[1]}.{l4t[2]}"
+
+
+def _run_kernels(_: Part) -> None:
+    """Parts that each work can still disagree with one another, which only this shows."""
+    from calib.runtime.cuda.opening import open_context
+
+    open_context()
+
+
+COMPONENTS = {
+    "python": Component("Python", _python),
+    "onnxruntime": Component("ONNX Runtime", partial(_package, "onnxruntime"), "pip install onnxruntime"),
+    "numba": Component("Numba", partial(_package, "numba"), "pip install numba"),
+    "dask": Component("Dask", partial(_package, "distributed"), "pip install 'dask[distributed]'"),
+    "driver": Component("NVIDIA driver", _driver, "sudo ubuntu-drivers install  # in Docker: --gpus all"),
+    "nvcc": Component("nvcc", _nvcc, "sudo apt install cuda-toolkit  # a release that targets the GPU"),
+    "pycuda": Component(
+        "PyCUDA", partial(_package, "pycuda", attribute="VERSION_TEXT"), "pip install pycuda"
+    ),
+    "torch": Component("PyTorch", partial(_package, "torch"), "pip install torch"),
+    "tensorrt": Component("TensorRT", partial(_tensorrt, rtx=False), bindings.INSTALL_WITH_CALIBRATORS),
+    "tensorrt_rtx": Component("TensorRT-RTX", partial(_tensorrt, rtx=True), bindings.INSTALL_RTX),
+    "jetpack": Component("JetPack", _jetpack),
+}
+_FROM_JETPACK = ("driver", "nvcc", "tensorrt")
+# Each feature's title, and what it needs: components, or the checks that `obstacles` adds.
+FEATURES = {
+    "calibrate_cpu": ("Calibrate on the CPU", "onnxruntime numba"),
+    "calibrate_gpu": ("Calibrate on the GPU", "onnxruntime numba driver nvcc pycuda torch kernels"),
+    "calibrate_dask": ("Calibrate on a Dask cluster", "dask"),
+    "serve_table": ("Give a calibration cache to TensorRT", "driver tensorrt calibrators"),
+    "serve_batches": ("Feed calibration batches to TensorRT", "driver tensorrt calibrators pycuda"),
+    "build": ("Build engines with TensorRT", "driver tensorrt"),
+    "build_rtx": ("Build engines with TensorRT-RTX", "tensorrt_rtx"),
+    "compile_plugins": ("Compile plugins", "nvcc target"),
+}
+
+
+def probe_all() -> dict[str, Part]:
+    with ThreadPoolExecutor(max_workers=4) as pool:
+        parts = dict(zip(COMPONENTS, pool.map(probe, COMPONENTS), strict=True))
+    if all(parts[name].works for name in ("driver", "nvcc", "pycuda", "torch")):
+        parts["driver"].details["kernels_problem"] = probe("kernels").problem
+    return parts
+
+
+def probe(name: str) -> Part:
+    """In a child process, so that a broken component cannot crash or hang calib."""
+    try:
+        child = _run(sys.executable, "-c", _CHILD, name, *map(str, sys.path))
+    except subprocess.TimeoutExpired:
+        return Part(problem=f"it gave no answer in {TIMEOUT_SECONDS} seconds")
+    if found := re.search(f"^{_MARK}(.*)$", child.stdout, re.MULTILINE):
+        return Part(**json.loads(found[1]))
+    ending = f"signal {-child.returncode}" if child.returncode < 0 else f"exit code {child.returncode}"
+    return Part(problem=f"it crashes Python ({ending})")
+
+
+def answer(name: str) -> None:
+    """The child's side of `probe`."""
+    part = Part()
+    try:
+        (_run_kernels if name == "kernels" else COMPONENTS[name].look)(part)
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, CalibError) and error.__cause__ else error
+        part.problem = " ".join(str(cause).split())[:300] or type(cause).__name__
+    print(f"\n{_MARK}{json.dumps(vars(part))}", flush=True)
+
+
+def obstacles(parts: Mapping[str, Part], arch: Arch | None) -> dict[str, list[Obstacle]]:
+    """What stands in the way of each feature. Plugins are compiled for `arch`."""
+    on_jetson, nvcc, trt = parts["jetpack"].works, parts["nvcc"], parts["tensorrt"]
+    found = {
+        name: Obstacle(
+            f"{component.title} is {'broken' if parts[name].problem else 'not installed'}",
+            bindings.INSTALL_ON_JETSON if on_jetson and name in _FROM_JETPACK else component.fix,
+        )
+        for name, component in COMPONENTS.items()
+        if not parts[name].works
     }
-    return [Feature(name, title, tuple(filter(None, found))) for (name, title), found in needs.items()]
+    if problem := parts["driver"].details.get("kernels_problem"):
+        fix = "calib run --device cuda  # says what to change"
+        found["kernels"] = Obstacle(f"the kernels do not run ({problem})", fix)
+    if trt.version and not (release := Release(trt.version)).takes_tables:
+        fix = f"{bindings.INSTALL_WITH_CALIBRATORS}  # or use `calib build`"
+        found["calibrators"] = Obstacle(f"{release} has no calibrators", fix)
+    if arch and nvcc.works and not nvcc_targets(parts, arch):
+        found["target"] = Obstacle(f"nvcc {nvcc.version} cannot target {arch}", COMPONENTS["nvcc"].fix)
+    return {
+        feature: [found[need] for need in needs.split() if need in found]
+        for feature, (_, needs) in FEATURES.items()
+    }
 
 
 def first_arch(parts: Mapping[str, Part]) -> Arch | None:
@@ -70,95 +215,3 @@ def first_arch(parts: Mapping[str, Part]) -> Arch | None:
 
 def nvcc_targets(parts: Mapping[str, Part], arch: Arch) -> bool:
     return arch.number in parts["nvcc"].details.get("archs", ())
-
-
-def _package(parts: Mapping[str, Part], name: str, install: str) -> Obstacle | None:
-    part = parts[name]
-    if part.works:
-        return None
-    if part.problem is None:
-        return Obstacle(f"{TITLES[name]} is not installed", install)
-    again = install.replace("pip install", "pip install --force-reinstall --no-cache-dir")
-    return Obstacle(f"{TITLES[name]} is broken", again.replace("apt install", "apt reinstall"))
-
-
-def _on_jetson(parts: Mapping[str, Part]) -> bool:
-    return parts["jetpack"].version is not None
-
-
-def _gpu(parts: Mapping[str, Part]) -> Obstacle | None:
-    if first_arch(parts):
-        return None
-    if _on_jetson(parts):
-        return Obstacle("CUDA sees no GPU", 'sudo usermod -aG video,render "$USER"  # then log in again')
-    if parts["driver"].version is None:
-        return Obstacle("there is no NVIDIA driver", "sudo ubuntu-drivers install  # in Docker: --gpus all")
-    return Obstacle("CUDA sees no GPU", "unset CUDA_VISIBLE_DEVICES; nvidia-smi  # if that fails, reboot")
-
-
-def _nvcc(parts: Mapping[str, Part], arch: Arch | None) -> Obstacle | None:
-    nvcc = parts["nvcc"]
-    install = (
-        _INSTALL_JETPACK if _on_jetson(parts) else f"sudo apt install cuda-toolkit-{_toolkit(parts, arch)}"
-    )
-    if not nvcc.works:
-        return _package(parts, "nvcc", install)
-    if arch is not None and not nvcc_targets(parts, arch):
-        return Obstacle(f"nvcc {nvcc.version} cannot target {arch}", install)
-    return None
-
-
-def _toolkit(parts: Mapping[str, Part], arch: Arch | None) -> str:
-    """A CUDA release that targets `arch`: for this machine's own GPU, the newest that its driver runs."""
-    number = arch.number if arch else _TURING
-    newest = parts["driver"].details.get("cuda", "")
-    if arch and arch == first_arch(parts) and (number >= _TURING or int(newest.split(".")[0]) < 13):
-        return newest.replace(".", "-")
-    return "13-0" if number == _THOR else "12-9"
-
-
-def _gpu_package(parts: Mapping[str, Part], name: str, install: str) -> Obstacle | None:
-    # Without a GPU, PyCUDA and TensorRT fail however well they are installed.
-    if parts[name].version and _gpu(parts):
-        return None
-    return _package(parts, name, install)
-
-
-def _torch(parts: Mapping[str, Part]) -> Obstacle | None:
-    torch, driver = parts["torch"], parts["driver"]
-    install = "pip install torch"
-    if _on_jetson(parts):
-        install += "  # NVIDIA's wheel for this JetPack, not PyPI's"
-    if not torch.works:
-        return _package(parts, "torch", install)
-    again = install.replace("install", "install --force-reinstall", 1)
-    if torch.details["cuda"] is None:
-        return Obstacle("PyTorch was built without CUDA", again)
-    if not torch.details["sees_gpu"] and not _gpu(parts):
-        cause = (
-            f"PyTorch for CUDA {torch.details['cuda']} sees no GPU on a driver for {driver.details['cuda']}"
-        )
-        return Obstacle(cause, again if _on_jetson(parts) else "sudo ubuntu-drivers install")
-    return None
-
-
-def _kernels(parts: Mapping[str, Part]) -> Obstacle | None:
-    if problem := parts["driver"].details.get("kernels_problem"):
-        return Obstacle(
-            f"the kernels do not run ({problem})", "calib run --device cuda  # says what to change"
-        )
-    return None
-
-
-def _tensorrt(parts: Mapping[str, Part], install: str) -> Obstacle | None:
-    return _gpu_package(parts, "tensorrt", bindings.INSTALL_ON_JETSON if _on_jetson(parts) else install)
-
-
-def _calibrators(parts: Mapping[str, Part]) -> Obstacle | None:
-    version = parts["tensorrt"].version
-    if version and not Release(version).takes_tables:
-        return Obstacle(
-            f"{Release(version)} has no calibrators",
-            f"{bindings.INSTALL_WITH_CALIBRATORS}  # or use `calib build`",
-        )
-    return _tensorrt(parts, bindings.INSTALL_WITH_CALIBRATORS)

@@ -1,4 +1,4 @@
-"""GPUs by name or compute capability, and the flags that compile plugins for them."""
+"""GPUs by name or compute capability."""
 
 import re
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ _NAMES = {
 }
 _BY_NAME = {name: number for number, names in _NAMES.items() for name in names.split()}
 _GEFORCE = {"gtx10": 61, "gtx16": 75, "rtx20": 75, "rtx30": 86, "rtx40": 89, "rtx50": 120}
+_JETSONS = {53, 62, 72, 87, 110}
+_IN_TENSORRT_RTX = {75, 80, 86, 89, 120, 121}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Arch:
     @property
     def capability(self) -> str:
         return f"{self.number // 10}.{self.number % 10}"
+
+    @property
+    def is_jetson(self) -> bool:
+        return self.number in _JETSONS
+
+    @property
+    def has_tensorrt_rtx(self) -> bool:
+        return self.number in _IN_TENSORRT_RTX
 
     @property
     def gencode(self) -> str:

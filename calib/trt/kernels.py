@@ -27,6 +27,8 @@ NARROWEST_FIRST = [*PRECISIONS, UNKNOWN]
 # An opaque kernel is a whole subgraph: on DLA, or compiled as one block by TensorRT 8.
 Role = Literal["arithmetic", "attention", "opaque", "reformat", "other"]
 
+WEIGHTED_ROLES = ("arithmetic", "attention", "opaque")
+
 _ARITHMETIC = re.compile(r"conv|correlation|gemm|matrix|fullyconnected", re.IGNORECASE)
 _FREE = ("NoOp", "Constant", "shape_call", "signal", "wait", "jmp", "cjmp")
 # A generated kernel is named for its operations, each cut to three or four letters.
@@ -39,6 +41,7 @@ _LOGGED = re.compile(
     re.MULTILINE,
 )
 _LOGGED_TENSOR = re.compile(r"\{ Name: (.*?), Dimensions: .*?Datatype: ([^,}]*)")
+_SPAN = re.compile(r"\{ForeignNode\[(.*?)\.\.\.(.*)\]\}")
 _NEGLIGIBLE_TIME = 0.05
 _EXPORT = "trtexec --profilingVerbosity=detailed --exportLayerInfo=layers.json --exportProfile=profile.json"
 
@@ -54,6 +57,54 @@ class Kernel:
     nodes: tuple[str, ...] = ()
     multiply_adds: int | None = None
     ms: float | None = None
+    writes_quantized: bool = False
+
+    @property
+    def parts(self) -> set[str]:
+        """The nodes that its name lists."""
+        return _names_in(self.name)
+
+
+class KernelIndex:
+    """Finds kernels by node name. `order`, the model's nodes, places those inside an opaque kernel."""
+
+    def __init__(self, kernels: Sequence[Kernel], order: Sequence[str] = ()) -> None:
+        self._named: dict[str, list[Kernel]] = defaultdict(list)
+        self._related: dict[str, list[Kernel]] = defaultdict(list)
+        self._spanning: dict[str, list[Kernel]] = defaultdict(list)
+        places = {name: place for place, name in enumerate(order)}
+        for kernel in kernels:
+            for name in kernel.parts:
+                self._named[name].append(kernel)
+            for name in kernel.nodes:
+                self._related[name].append(kernel)
+            if not kernel.nodes and (span := _SPAN.match(kernel.name)):
+                first, last = (
+                    [places[name] for name in _names_in(end) if name in places] for end in span.groups()
+                )
+                # An end that is not one of the model's nodes is a constant or was added by the parser.
+                for name in order[min(first, default=0) : max(last, default=len(order)) + 1]:
+                    self._spanning[name].append(kernel)
+
+    def kernel_of(self, node: str) -> Kernel | None:
+        """The kernel that does the node's arithmetic.
+
+        The kernels that quantize, pad and rescale around a layer carry its name too, but do not show its precision.
+        """
+        named, related = self._named[node], self._named[node] + self._related[node]
+        candidates = (
+            [each for each in named if each.role in ("arithmetic", "attention")]
+            or [each for each in related if each.role in ("arithmetic", "attention")]
+            or [each for each in related if each.role != "reformat"]
+            or related
+            or self._spanning[node]
+        )
+        return min(candidates, key=lambda kernel: NARROWEST_FIRST.index(kernel.precision), default=None)
+
+    def precision_of(self, node: str) -> str:
+        """The type of the data that goes into the node's arithmetic, or into the block that holds it."""
+        kernel = self.kernel_of(node)
+        return UNKNOWN if kernel is None else kernel.precision
 
 
 def kernels_in_log(message: str) -> list[Kernel]:
@@ -153,7 +204,8 @@ def _kernels(described: Iterable[dict[str, Any]]) -> list[Kernel]:
                 for part in entry.get("Metadata", "").split("[ONNX Layer: ")[1:]
             ]
             work = _multiply_adds(entry, weights.get("Count")) if role == "arithmetic" else None
-            kernels.append(Kernel(entry["Name"], role, precision, tuple(nodes), work))
+            writes_quantized = any(each in QUANTIZED for each in _types(outputs))
+            kernels.append(Kernel(entry["Name"], role, precision, tuple(nodes), work, None, writes_quantized))
     return kernels
 
 
@@ -192,3 +244,9 @@ def _multiply_adds(entry: dict[str, Any], weights: int | None) -> int | None:
         return abs(weights * math.prod(source) // source[1] // math.prod(entry["ConvStride"]))
     positions = source if "deconv" in entry["LayerType"].lower() else result
     return abs(weights * math.prod(positions) // positions[1])
+
+
+def _names_in(kernel_name: str) -> set[str]:
+    """A fused kernel's name joins those of its nodes."""
+    parts = re.split(r" \+ | \|\| ", re.sub(r"_myl\d+_\d+$", "", kernel_name))
+    return {*parts, *(name for part in parts for name in part.split("+"))}

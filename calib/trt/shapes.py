@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from calib.errors import CalibError, did_you_mean, notify
+from calib.errors import CalibError, did_you_mean, notify, option
 from calib.text import counted, some
 
 if TYPE_CHECKING:
     from calib.graph.model import Model
 
 Shape = tuple[int, ...]
+# As trtexec writes them, `images:1x3x640x640,sizes:1x2`, or by name. A model's only input needs no name.
+Shapes = str | Sequence[str] | Mapping[str, Sequence[int]]
 DYNAMIC = -1
 _ENTRY = re.compile(r"\s*(?:(.+?):)?([0-9]{1,9}(?:x[0-9]{1,9})*)\s*(?:,|$)", re.IGNORECASE)
 
@@ -31,12 +33,12 @@ class ShapeRange:
 
 
 @dataclass(frozen=True)
-class ShapeFlags:
-    """Shapes as trtexec writes them: `images:1x3x640x640,sizes:1x2`. A model's only input needs no name."""
+class ShapeOptions:
+    """The shapes that the user gave."""
 
-    smallest: Sequence[str] = ()
-    usual: Sequence[str] = ()
-    largest: Sequence[str] = ()
+    smallest: Shapes = ()
+    usual: Shapes = ()
+    largest: Shapes = ()
     for_dla: bool = False
 
     def ranges(
@@ -58,7 +60,7 @@ class ShapeFlags:
                 if self.for_dla and len(set(shapes)) > 1:
                     raise CalibError(
                         f"DLA takes no range of shapes, and '{name}' goes from {format_shape(shapes[0])} to "
-                        f"{format_shape(shapes[2])}. Give --shapes alone, or drop --useDLA."
+                        f"{format_shape(shapes[2])}. Give {option('shapes')} alone, or drop {option('dla_core')}."
                     )
         return ranges
 
@@ -73,16 +75,18 @@ class ShapeFlags:
         return self.ranges(inputs, [n for n in integers if len(inputs[n]) < 2 and DYNAMIC not in inputs[n]])
 
     def _parsed(self, inputs: Mapping[str, Shape]) -> list[dict[str, Shape]]:
-        return [_parse(texts, inputs) for texts in (self.smallest, self.usual, self.largest)]
+        return [_parse(given, inputs) for given in (self.smallest, self.usual, self.largest)]
 
 
 def format_shape(shape: Shape) -> str:
     return "x".join("?" if size == DYNAMIC else str(size) for size in shape)
 
 
-def _parse(texts: Sequence[str], inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+def _parse(given: Shapes, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+    if isinstance(given, Mapping):
+        return {_input_named(name, inputs): tuple(shape) for name, shape in given.items()}
     shapes = {}
-    for text in texts:
+    for text in [given] if isinstance(given, str) else given:
         position = 0
         while position < len(text):
             if not (match := _ENTRY.match(text, position)):
@@ -126,7 +130,7 @@ def _fitting(name: str, shape: Shape, declared: Shape, is_shape: bool) -> Shape:
 def _needs_values(name: str, count: int) -> CalibError:
     return CalibError(
         f"The input '{name}' is a shape tensor, so an engine needs its {counted(count, 'value')}. "
-        f"Fill in --shapes {name}:{format_shape((DYNAMIC,) * count)}."
+        f"Fill in {option('shapes')} {name}:{format_shape((DYNAMIC,) * count)}."
     )
 
 
@@ -136,9 +140,11 @@ def _default(name: str, declared: Shape, is_shape: bool) -> Shape:
     if DYNAMIC in declared[1:]:
         raise CalibError(
             f"The input '{name}' is {format_shape(declared)}, and an engine needs its size. "
-            f"Fill in --shapes {name}:{format_shape(declared)}."
+            f"Fill in {option('shapes')} {name}:{format_shape(declared)}."
         )
-    notify(f"Building for batches of 1 in '{name}'. Use --shapes and --max-shapes for other sizes.")
+    notify(
+        f"Building for batches of 1 in '{name}'. Use {option('shapes')} and {option('max_shapes')} for other sizes."
+    )
     return (1, *declared[1:])
 
 
@@ -146,11 +152,12 @@ def _checked(name: str, shapes: ShapeRange) -> ShapeRange:
     smallest, usual, largest = shapes.smallest, shapes.usual, shapes.largest
     if 0 in usual and not shapes.are_values:
         raise CalibError(
-            f"The input '{name}' would be empty at {format_shape(usual)}. Give --shapes sizes of 1 or more."
+            f"The input '{name}' would be empty at {format_shape(usual)}. Give {option('shapes')} sizes of 1 or more."
         )
     if not all(low <= middle <= high for low, middle, high in zip(smallest, usual, largest, strict=True)):
         raise CalibError(
             f"The shapes of '{name}' are out of order: {format_shape(smallest)}, {format_shape(usual)}, "
-            f"{format_shape(largest)}. No axis may shrink from --min-shapes to --shapes to --max-shapes."
+            f"{format_shape(largest)}. No axis may shrink from {option('min_shapes')} "
+            f"to {option('shapes')} to {option('max_shapes')}."
         )
     return shapes

@@ -1,90 +1,231 @@
-"""The trtexec command that builds the same engine."""
+"""`build_commands`: the trtexec lines that build, time and export an engine and its FP16 baseline elsewhere."""
 
+import os
 import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from calib.audit.rules.graph import wrapped_layers
-from calib.errors import CalibError, warn
-from calib.files import PathLike, check_writable, read_bytes
-from calib.graph.model import Model
-from calib.table.header import make_header, parse_version
-from calib.table.table import origin_of
+from calib.errors import CalibError, notify, option, warn
+from calib.files import PathLike, read_bytes
+from calib.outputs import ENGINE, QUANTIZED_MODEL, check_outputs
+from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
+from calib.runtime.tensorrt.network import DYNAMIC_ENTRY
+from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
+from calib.table.table import TABLE, origin_of
+from calib.table.targets import Release
 from calib.text import some
-from calib.trt.creators import DYNAMIC_ENTRY
-from calib.trt.routes import Build, Route
-from calib.trt.shapes import Shape, ShapeFlags, format_shape
+from calib.trt.gpus import Arch
+from calib.trt.plan import BuildPlan, Route, Settings, plan_build
+from calib.trt.shapes import format_shape
+
+# The versions whose trtexec first had an option.
+_LAYER_INFO, _LAYER_PRECISIONS, _STATIC_PLUGINS = (8, 2), (8, 4), (8, 6)
 
 
-def shell_line(build: Build) -> str:
-    """trtexec's command, after the calib command that prepares its input if it needs one."""
-    settings, release = build.settings, build.release
-    onnx_file, cache, preparation = _inputs(build)
-    made = [str(build.engine), *([cache or onnx_file] if preparation else [])]
+@dataclass(frozen=True)
+class Commands:
+    """Lines for a POSIX shell. The first two run on the target, and the third wherever their files are."""
+
+    command: str
+    baseline_command: str | None = None
+    explain_command: str | None = None
+
+
+def build_commands(
+    model: PathLike,
+    table: PathLike | None = None,
+    *,
+    output: PathLike,
+    trt_version: str | None = None,
+    baseline: PathLike | None = None,
+    **options: Any,
+) -> Commands:
+    """The trtexec commands that build and time an engine on another machine, and an FP16 one to compare with.
+
+    Args:
+        model: An ONNX file, either float or with Q/DQ nodes.
+        table: The path of the float model's calibration table.
+        output: The engine that the command writes. The other files are named after it.
+        trt_version: The target's TensorRT. The default is the installed one, or else 10.3.
+        baseline: The model for the FP16 engine, if `model` cannot serve.
+        options: As for `build`.
+
+    Example:
+        print(calib.build_commands("model.onnx", "model.cache", output="model.engine", trt_version="10.3").command)
+    """
+    asked, engine = Settings.of(**options), os.fspath(output)
+    plan = plan_build(_release(asked.arch, trt_version), model, table, asked)
+    shapes = _shape_options(plan)
+    command = _line(plan, engine, shapes)
+    fp16_plan, path = _baseline_plan(plan, baseline), Path(engine)
+    fp16_engine = str(path.with_stem(f"{path.stem}.fp16"))
+    baseline_command = None if fp16_plan is None else _line(fp16_plan, fp16_engine, shapes)
+    if not plan.release.has_reached(_LAYER_INFO):
+        return Commands(command, baseline_command)
+    words = ["calib", "build", _exported(engine) if plan.route is Route.EXPORT else plan.model.name]
+    if table is not None and plan.route is Route.CACHE:
+        words.append(os.fspath(table))
+    words += ["--layer-info", _layer_info(engine), "--profile", _profile(engine)]
+    if fp16_plan is not None:
+        words += [
+            "--baseline-layer-info",
+            _layer_info(fp16_engine),
+            "--baseline-profile",
+            _profile(fp16_engine),
+        ]
+    if usual := shapes.get("--optShapes"):
+        words += ["--shapes", usual]
+    return Commands(command, baseline_command, shell_words(words))
+
+
+def shell_words(words: Iterable[str]) -> str:
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """calib prints no unusual space or control character, so the shell's printf must make those."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = "".join(
+        each
+        if each.isprintable() and each != "\\"
+        else "".join(f"\\0{byte:03o}" for byte in os.fsencode(each))
+        for each in word
+    )
+    return f'"$(printf %b {shlex.quote(escaped)})"'
+
+
+def _release(arch: Arch | None, version: str | None) -> Release:
+    if version is not None:
+        return Release.named(version)
+    if arch is not None and arch.has_tensorrt_rtx:
+        return Release("", rtx=True)
+    try:
+        return release_of(import_tensorrt("trtexec", rtx=False))
+    except CalibError:
+        return Release(DEFAULT_VERSION)
+
+
+def _baseline_plan(plan: BuildPlan, baseline: PathLike | None) -> BuildPlan | None:
+    settings = replace(plan.settings, int8=False, fp16=True, pinned=(), typed=not plan.release.takes_tables)
+    wanted = (
+        "a float16 model, as `calib tune --precision fp16` writes" if settings.typed else "the float model"
+    )
+    if baseline is not None:
+        given = plan_build(plan.release, baseline, None, settings)
+        if given.settings.int8 or given.route is not Route.DIRECT:
+            raise CalibError(f"{baseline} cannot give the FP16 engine of {plan.release}. Give {wanted}.")
+        return given
+    if not plan.settings.int8:
+        return None
+    same = replace(plan, table=None, settings=settings)
+    if plan.table is not None and same.route is Route.DIRECT:
+        return same
+    notify(f"For an FP16 engine to compare with, give {option('baseline')} {wanted}.", expected=True)
+    return None
+
+
+def _line(plan: BuildPlan, engine: str, shapes: Mapping[str, str]) -> str:
+    """trtexec's command, after those that prepare and check its input."""
+    settings, release = plan.settings, plan.release
+    onnx_file, cache, preparation = _inputs(plan, engine)
+    made = [(engine, ENGINE)]
+    if preparation:
+        made.append((cache, TABLE) if cache else (onnx_file, QUANTIZED_MODEL))
     # The line may be for another machine, so only what is here already can be checked.
-    check_writable(*(path for path in made if Path(path).exists()), inputs=build.sources)
-    words = [
-        "tensorrt_rtx" if release.rtx else "trtexec",
-        f"--onnx={onnx_file}",
-        f"--saveEngine={build.engine}",
-    ]
-    if release.takes_tables:
-        words += ["--int8"] * settings.int8 + ["--fp8"] * settings.fp8 + ["--fp16"] * settings.fp16
+    check_outputs([(path, kind) for path, kind in made if Path(path).exists()], inputs=plan.sources)
+
+    words = ["tensorrt_rtx" if release.rtx else "trtexec", f"--onnx={onnx_file}", f"--saveEngine={engine}"]
+    if not settings.typed:
+        words += ["--int8"] * settings.int8 + ["--fp16"] * bool(settings.fp16)
+    elif release.takes_tables:
+        words.append("--stronglyTyped")
     if cache is not None:
-        words.append(f"--calib={cache}")
+        words += [f"--calib={cache}", *_pins(plan)]
     if settings.dla_core is not None:
         words += [f"--useDLACore={settings.dla_core}", "--allowGPUFallback"]
-    if settings.arch is not None:
+    if release.rtx and settings.arch is not None:
         words.append(f"--computeCapabilities={settings.arch.number}")
-    words += _shape_words(settings.shapes, build.model)
-    old = not release.rtx and parse_version(release.version) < (8, 6)
-    words += [f"{'--plugins' if old else _library_flag(path)}={path}" for path in settings.libraries]
-    words += ["--profilingVerbosity=detailed", "--buildOnly" if old else "--skipInference"]
-    return " && ".join(shlex.join(command) for command in (preparation, words) if command)
+    words += [f"{flag}={value}" for flag, value in shapes.items()]
+    words += [f"{_library_flag(release, path)}={path}" for path in settings.libraries]
+    if release.has_reached(_LAYER_INFO):
+        words += ["--profilingVerbosity=detailed", "--separateProfileRun"]
+        words += [f"--exportLayerInfo={_layer_info(engine)}", f"--exportProfile={_profile(engine)}"]
+    # If its cache is missing, empty or of another calibrator, trtexec calibrates on noise and carries on.
+    check = f"grep -q {ENTROPY2} < {_quoted(cache)}" if cache else ""
+    return " && ".join(filter(None, [shell_words(preparation), check, shell_words(words)]))
 
 
-def _inputs(build: Build) -> tuple[str, str | None, list[str]]:
+def _inputs(plan: BuildPlan, engine: str) -> tuple[str, str | None, list[str]]:
     """The model and the cache to give trtexec, and the command that makes one of them."""
-    model, table, release = build.model.name, build.table, build.release
-    if build.route is Route.FLOAT16:
+    model, table, release = plan.model.name, plan.table, plan.release
+    if plan.route is Route.FLOAT16:
         raise CalibError(
-            f"The command line tool of {release} has no --fp16, and needs a model that is float16 already. "
-            "Drop --print-command to let calib convert it, or give a table."
+            f"For this build, {release} needs a model that is float16 already, and {model} is not. Make one with "
+            f"{option('fp16')} of `calib export` or `calib tune`, or let `calib build` convert it on the target."
         )
     if table is None:
         return model, None, []
     origin = origin_of(table)
-    if build.route is Route.EXPORT:
-        exported = f"{build.engine}.qdq.onnx"
-        fp16 = ["--fp16"] * build.settings.fp16
+    if plan.route is Route.EXPORT:
+        exported = _exported(engine)
+        fp16 = ["--fp16"] if plan.settings.fp16 else []
         return exported, None, ["calib", "export", model, origin.source, "-o", exported, *fp16]
-    if layers := wrapped_layers(table, build.model):
+    if layers := wrapped_layers(table, plan.model):
         warn(
             f"{origin.source} has no scales for the tensors that the parser adds around {some(layers, 3)}, so "
             "trtexec may run those in float. `calib build` on the target adds the scales."
         )
     if origin.verbatim is not None and table.header == make_header(release.version):
         return model, origin.source, []
-    cache = f"{build.engine}.cache"
+    cache = f"{engine}.cache"
     header = ["--trt-version", release.version, "--algorithm", "entropy2"]
     return model, cache, ["calib", "convert", origin.source, "-o", cache, "--to", "tensorrt", *header]
 
 
-def _shape_words(flags: ShapeFlags, model: Model) -> list[str]:
-    ranges = flags.ranges_for(model)
+def _pins(plan: BuildPlan) -> list[str]:
+    """The options that keep the table's float layers in float."""
+    can_pin = plan.release.has_reached(_LAYER_PRECISIONS)
+    names = [name for name in plan.settings.pinned if can_pin and "," not in name and "'" not in name]
+    if left := [name for name in plan.settings.pinned if name not in names]:
+        cause = (
+            "takes no comma or quote in a name" if can_pin else "can set a layer's precision only from 8.4"
+        )
+        warn(f"trtexec {cause}, so only the table's missing lines keep {some(left, 3)} in float.")
+    precisions = ",".join(f"{name}:{plan.settings.float_type}" for name in names)
+    return ["--precisionConstraints=prefer", f"--layerPrecisions={precisions}"] if names else []
+
+
+def _shape_options(plan: BuildPlan) -> dict[str, str]:
+    ranges = plan.settings.shapes.ranges_for(plan.model)
+    # trtexec wants a name that holds a colon in quotes.
+    named = {f"'{name}'" if ":" in name else name: shapes for name, shapes in ranges.items()}
     columns = {"--minShapes": "smallest", "--optShapes": "usual", "--maxShapes": "largest"}
-    return [
-        f"{flag}={','.join(_entry(name, getattr(shapes, which)) for name, shapes in ranges.items())}"
+    return {
+        flag: ",".join(f"{name}:{format_shape(getattr(shapes, which))}" for name, shapes in named.items())
         for flag, which in columns.items()
         if ranges
-    ]
+    }
 
 
-def _entry(name: str, shape: Shape) -> str:
-    """trtexec wants a name that holds a colon in quotes."""
-    return f"'{name}':{format_shape(shape)}" if ":" in name else f"{name}:{format_shape(shape)}"
-
-
-def _library_flag(path: PathLike) -> str:
+def _library_flag(release: Release, path: PathLike) -> str:
     """The library may be on the target machine only; most register their plugins when loaded."""
+    if not release.has_reached(_STATIC_PLUGINS):
+        return "--plugins"
     dynamic = Path(path).is_file() and DYNAMIC_ENTRY.encode() in read_bytes(path, 2**32)
     return "--dynamicPlugins" if dynamic else "--staticPlugins"
+
+
+def _exported(engine: str) -> str:
+    return f"{engine}.qdq.onnx"
+
+
+def _layer_info(engine: str) -> str:
+    return f"{engine}.layers.json"
+
+
+def _profile(engine: str) -> str:
+    return f"{engine}.profile.json"

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from calib import BatchStream, CalibError, Preprocess
-from calib.data.nvinfer import nvinfer_lines
+from calib.data.nvinfer import NVINFER_LINES, nvinfer_lines
 from calib.graph.inputs import InputSpec
 
 OPENCV = {"interpolation": "bilinear-opencv"}
@@ -39,9 +39,9 @@ def test_the_lines_read_back_as_the_same_preprocessing(tmp_path, preprocess, sha
 
 
 def test_the_table_layout_and_channels_are_stated():
-    assert nvinfer_lines(
-        Preprocess(divide=2, mean=3, **OPENCV), "my\ntables/m.cache", inputs(1, 8, 8, 1)
-    ) == [
+    lines = nvinfer_lines(Preprocess(divide=2, mean=3, **OPENCV), "my\ntables/m.cache", inputs(1, 8, 8, 1))
+    assert "Delete that file" in lines.pop(1)
+    assert lines == [
         *("[property]", "network-mode=1", r"int8-calib-file=my\ntables/m.cache", "net-scale-factor=0.5"),
         *("offsets=6", "model-color-format=2", "network-input-order=1", "maintain-aspect-ratio=0"),
         *("symmetric-padding=0", "scaling-filter=1"),
@@ -49,11 +49,21 @@ def test_the_table_layout_and_channels_are_stated():
     assert "offsets=0;0;0" in nvinfer_lines(Preprocess(**OPENCV), "m.cache")
 
 
+def test_layers_in_float_get_fp16_and_are_pinned(tmp_path):
+    lines = nvinfer_lines(Preprocess(**OPENCV), "m.cache", inputs(1, 3, 8, 8), ["/stem/Conv", "a;b"])
+    assert {"network-mode=3", r"layer-device-precision=/stem/Conv:fp16:gpu;a\;b:fp16:gpu"} <= set(lines)
+    (config := tmp_path / "c.txt").write_text("\n".join(lines))
+    assert nvinfer_lines(config, "m.cache", inputs(1, 3, 8, 8), ["/stem/Conv", "a;b"]) == lines
+    assert NVINFER_LINES.recognises(config)
+    config.write_text("\n".join([*lines, "onnx-file=m.onnx"]))
+    assert not NVINFER_LINES.recognises(config)
+
+
 @pytest.mark.parametrize(
     ("preprocess", "message"),
     [
         ("imagenet", "whole image.*all channels alike.*Pillow's bilinear"),
-        ("yolo", "black, not with 114.*--preset unit --resize letterbox --interpolation bilinear-opencv"),
+        ("yolo", "black, not with 114.*preset unit resize letterbox interpolation bilinear-opencv"),
         (Preprocess(crop_fraction=0.9, **OPENCV), "whole image"),
         (lambda pixels: pixels, "cannot run a preprocessing function"),
     ],

@@ -9,8 +9,9 @@ import pytest
 from calib.errors import CalibError
 from calib.graph.load import load_model
 from calib.runtime.engine import EngineRunner, is_engine, open_engine
-from calib.trt.builder import Settings, build_engine
+from calib.trt.builder import build_engine
 from calib.trt.gpus import parse_arch
+from calib.trt.plan import Settings
 from tests.graphs import run, sqnr
 from tests.support import missing, save_model
 from tests.trt.rtx import require_rtx
@@ -49,7 +50,7 @@ def test_an_engine_of_another_model_or_shape_is_refused(net, images, tmp_path, c
         onnx_runtime_as_engine(other, load_model(net), ["logits"]).__enter__()
     with onnx_runtime_as_engine(net, load_model(net), ["boxes"]) as runner:
         capsys.readouterr()
-        with pytest.raises(CalibError, match=r"incompatible shape: \(1, 3, 4, 8\).*--min-shapes"):
+        with pytest.raises(CalibError, match=r"incompatible shape: \(1, 3, 4, 8\).*min_shapes"):
             runner({"x": images[:1, :, :4]})
         with pytest.raises(CalibError, match="has no output 'boxes'"):
             runner({"x": images[:1]})
@@ -58,18 +59,26 @@ def test_an_engine_of_another_model_or_shape_is_refused(net, images, tmp_path, c
 
 @pytest.fixture(scope="module")
 def plan(net):
-    return build_engine(require_rtx(), net, Settings(arch=parse_arch("sm_89"))).plan.tobytes()
+    return build_engine(require_rtx(), net, Settings(arch=parse_arch("sm_89"), typed=True)).plan.tobytes()
 
 
 def test_an_engine_is_known_by_its_name_or_its_content(plan, net, table, tmp_path):
     (tmp_path / "model.bin").write_bytes(plan)
     assert [is_engine(each) for each in (tmp_path / "model.bin", "absent.engine")] == [True, True]
+    (tmp_path / "yolo.bin").write_bytes(as_ultralytics_writes(plan))
+    assert is_engine(tmp_path / "yolo.bin")
     assert [is_engine(each) for each in (net, table, "absent.cache")] == [False, False, False]
+
+
+def as_ultralytics_writes(plan):
+    metadata = b'{"task": "detect", "names": {"0": "cat"}}'
+    return len(metadata).to_bytes(4, "little") + metadata + plan
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (lambda plan: as_ultralytics_writes(plan[:5000]), "is cut off after 5,000 bytes"),
         (lambda plan: plan[:5000], "is cut off after 5,000 bytes"),
         (lambda plan: plan[:10], "is cut off after 10 bytes"),
         (lambda plan: b"", "is not a TensorRT engine"),

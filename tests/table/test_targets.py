@@ -2,6 +2,8 @@ import pytest
 
 from calib.table.targets import Feature, Release, requirements
 
+KERNELS = Feature.INT8_ATTENTION, Feature.FP8_CONVOLUTIONS, Feature.FP8_ATTENTION_ON_ADA
+
 
 @pytest.mark.parametrize(
     ("version", "opset", "features"),
@@ -10,17 +12,21 @@ from calib.table.targets import Feature, Release, requirements
         ("8.2", 13, "TABLES QDQ DLA"),
         ("8", 17, "TABLES QDQ DLA"),
         ("8.6.1.6", 17, "TABLES QDQ DLA"),
+        ("9.2", 19, "TABLES QDQ FLOAT16_SCALES DLA"),
         ("10.0.1", 20, "TABLES QDQ FLOAT16_SCALES FP8 DLA"),
         ("10.16.1.11", None, "TABLES QDQ FLOAT16_SCALES FP8 DLA QDQ_ON_DLA"),
         ("11.3", None, "QDQ FLOAT16_SCALES FP8"),
         ("11.4.0", None, "QDQ FLOAT16_SCALES FP8"),
         ("11.4", None, "QDQ FLOAT16_SCALES FP8 DLA QDQ_ON_DLA"),
+        ("11.5", None, "QDQ FLOAT16_SCALES FP8"),
     ],
 )
 def test_what_each_version_takes(version, opset, features):
     release = Release(version)
     assert release.newest_opset == opset
-    assert [feature.name for feature in Feature if release.takes(feature)] == features.split()
+    assert [
+        feature.name for feature in Feature if release.takes(feature) and feature not in KERNELS
+    ] == features.split()
 
 
 def test_tensorrt_rtx_has_its_own_version_numbers():

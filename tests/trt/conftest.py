@@ -4,8 +4,9 @@ from importlib import import_module, metadata
 
 import pytest
 
+import calib
 from calib.runtime.tensorrt.bindings import CLASSIC, RTX
-from tests.support import missing
+from tests.support import gaussian, missing, save_model
 from tests.trt.native import SONAMES, Builder, compile_library
 from tests.trt.rtx import require_rtx
 
@@ -51,6 +52,26 @@ def rtx(install):
     trt = require_rtx()
     install(trt)
     return trt
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Two convolutions in m.onnx and their table in m.cache, in the current folder."""
+    monkeypatch.chdir(tmp_path)
+    save_model(
+        "m.onnx",
+        "g (float[N, 16, 8, 8] x) => (float[N, 16, 4, 4] y) "
+        "{ [first] a = Conv(x, v)\n r = Relu(a)\n [second] y = Conv(r, w) }",
+        v=gaussian(16, 16, 3, 3),
+        w=gaussian(16, 16, 3, 3, seed=1),
+    )
+    calib.Table({"x": 0.03, "a": 0.3, "r": 0.3, "y": 3}).write("m.cache")
+    return tmp_path
+
+
+@pytest.fixture
+def build(cli, files):
+    return lambda *words: cli("build", "m.onnx", *words, "-o", "m.engine")
 
 
 @pytest.fixture(scope="session")

@@ -3,44 +3,21 @@
 import json
 import logging
 import re
-import shlex
 import signal
 import threading
 from unittest.mock import create_autospec
 
-import numpy as np
 import onnx
 import pytest
 
 import calib
-from calib.runtime.tensorrt.log import TENSORRT_LOG
-from calib.table.targets import Release
-from calib.trt.builder import Settings
-from calib.trt.routes import plan_build, run_build
+from calib.graph.load import load_model
+from calib.runtime.tensorrt.bindings import TENSORRT_LOG
+from calib.runtime.tensorrt.network import parsed
+from calib.trt.plan import float_layers
 from tests.support import gaussian, save_model
 from tests.trt.native import fields_received
-from tests.trt.qdq_models import FP8, convolution
 from tests.trt.rtx import rtx_precisions
-
-
-@pytest.fixture
-def files(tmp_path, monkeypatch):
-    """Two convolutions in m.onnx and their table in m.cache, in the current folder."""
-    monkeypatch.chdir(tmp_path)
-    save_model(
-        "m.onnx",
-        "g (float[N, 16, 8, 8] x) => (float[N, 16, 4, 4] y) "
-        "{ [first] a = Conv(x, v)\n r = Relu(a)\n [second] y = Conv(r, w) }",
-        v=gaussian(16, 16, 3, 3),
-        w=gaussian(16, 16, 3, 3, seed=1),
-    )
-    calib.Table({"x": 0.03, "a": 0.3, "r": 0.3, "y": 3}).write("m.cache")
-    return tmp_path
-
-
-@pytest.fixture
-def build(cli, files):
-    return lambda *words: cli("build", "m.onnx", *words, "-o", "m.engine")
 
 
 def precisions(outcome):
@@ -61,8 +38,8 @@ def test_the_demo_becomes_an_int8_engine(rtx, cli, tmp_path):
     assert engine.stat().st_size == report["bytes"]
 
 
-@pytest.mark.parametrize(("flags", "rest"), [([], "FP32"), (["--fp16"], "FP16")])
-def test_a_layer_that_falls_back_is_named(rtx, build, flags, rest):
+@pytest.mark.parametrize(("flags", "rest"), [([], "FP16"), (["--no-fp16"], "FP32")])
+def test_a_layer_that_the_table_leaves_in_float_runs_in_fp16(rtx, build, flags, rest):
     calib.Table({"x": 0.03, "y": 3}).write("m.cache")
     lines = build("m.cache", "--arch", "L4", *flags).out.splitlines()
     # The first layer writes 6x6 values, and the second 4x4.
@@ -70,7 +47,8 @@ def test_a_layer_that_falls_back_is_named(rtx, build, flags, rest):
         f"Of 2 weighted layers: 1 in INT8, 1 in {rest}.",
         f"Multiply-adds: 69% in INT8, 31% in {rest}.",
     ]
-    assert lines[lines.index("Fell back from INT8:") + 1] == f"  {rest}  second"
+    assert lines[lines.index("Left in float by the table:") + 1] == f"  {rest}  second"
+    assert not any("are not quantized" in line for line in lines)
     assert any("in FP32, which moves twice the data" in line for line in lines) == (rest == "FP32")
 
 
@@ -149,6 +127,7 @@ def test_a_plugin_node_needs_its_library(rtx, build, plugin_library):
         (["absent.cache"], "absent.cache: no such file"),
         (["other.cache"], "other.cache belongs to another model"),
         (["m.cache", "--arch", "H100"], "does not build for sm_90. Choose from sm_75"),
+        (["m.cache", "--arch", "Orin"], "supports no Jetson"),
         (["m.cache", "--useDLA", 0], "has no DLA"),
         (["m.cache", "--trt-version", "8.6"], "only used by --print-command"),
         (["m.cache", "--shapes", "1x3x8x8"], "cannot be 1x3x8x8"),
@@ -156,9 +135,9 @@ def test_a_plugin_node_needs_its_library(rtx, build, plugin_library):
 )
 def test_trouble_leaves_the_old_engine(rtx, build, files, words, message):
     calib.Table({"data": 1, "prob": 1, "x": 1}).write("other.cache")
-    (files / "m.engine").write_text("old")
+    (files / "m.engine").write_text("vtrt old")
     outcome = build(*words)
-    assert (outcome.code, outcome.out, (files / "m.engine").read_text()) == (2, "", "old")
+    assert (outcome.code, outcome.out, (files / "m.engine").read_text()) == (2, "", "vtrt old")
     assert message in outcome.err
 
 
@@ -182,7 +161,7 @@ def test_ctrl_c_inside_the_builder_is_not_swallowed(rtx, build, files):
 
 
 def test_a_long_build_says_where_it_is(rtx, build, monkeypatch):
-    monkeypatch.setattr("calib.trt.progress.NOTICE_SECONDS", 0.001)
+    monkeypatch.setattr("calib.trt.builder.NOTICE_SECONDS", 0.001)
     heard = threading.Event()
 
     def hold_the_builder_until_it_is_heard(record):
@@ -215,6 +194,24 @@ def test_a_shape_input_takes_its_values_from_the_flags(rtx, build):
     assert "--optShapes=size:1x16x12x12 --maxShapes=size:1x16x20x20" in build(*flags, "--print-command").out
 
 
+def test_python_builds_and_explains_as_the_command_does(rtx, build, files):
+    table = calib.Table.read("m.cache")
+    engine = calib.build("m.onnx", table, output="p.engine", arch="sm_89", shapes="2x16x8x8", report="p.html")
+    printed = json.loads(build("m.cache", "--arch", "sm_89", "--shapes", "2x16x8x8", "--format", "json").out)
+    assert (engine.to_dict()["layers"], engine.shares) == (printed["layers"], {"int8": 1})
+    assert "Wrote p.engine" in (files / "p.html").read_text()
+    with pytest.raises(calib.CalibError, match="so int8 needs a table"):
+        calib.build("m.onnx", output="p.engine", int8=True)
+
+
+def test_float_layers_are_pinned_under_the_names_that_the_parser_gives(rtx, files):
+    text = "g (float[1, 4] x) => (float[1, 4] y) { a = MatMul(x, w)\n [last] y = MatMul(a, w) }"
+    names = float_layers(load_model(save_model("m.onnx", text, w=gaussian(4, 4))), calib.Table({"y": 1}))
+    with parsed(rtx, "m.onnx", "m.onnx") as (_, network):
+        layers = map(network.get_layer, range(network.num_layers))
+        assert names == tuple(each.name for each in layers if each.type.name == "MATRIX_MULTIPLY")
+
+
 def test_with_no_working_tensorrt_it_says_what_to_install(install, build):
     install()
     assert "pip install tensorrt-rtx" in build("m.cache").err
@@ -233,120 +230,28 @@ def test_the_cache_route_uses_only_what_the_real_bindings_have(trt10, drive, fil
     builder, config, network, tensor = map(
         like, ("Builder", "IBuilderConfig", "INetworkDefinition", "ITensor")
     )
+    layers = [like("ILayer"), like("ILayer")]
+    for layer, name in zip(layers, ("first", "second"), strict=True):
+        layer.name, layer.precision = name, None
+    network.get_layer.side_effect = layers.__getitem__
     tensor.name, tensor.shape, tensor.is_shape_tensor = "x", (-1, 16, 8, 8), False
-    network.num_inputs, network.num_layers, network.get_input.return_value = 1, 0, tensor
+    network.num_inputs, network.num_layers, network.get_input.return_value = 1, 2, tensor
     builder.num_DLA_cores, builder.build_serialized_network.return_value = 2, b"plan"
     builder.create_network.return_value, builder.create_builder_config.return_value = network, config
-    builder.create_optimization_profile.return_value = profile = like("IOptimizationProfile")
+    builder.create_optimization_profile.side_effect = lambda: like("IOptimizationProfile")
     monkeypatch.setattr(trt10, "Builder", lambda _: builder)
     parser = like("OnnxParser")
     monkeypatch.setattr(trt10, "OnnxParser", lambda *_: parser)
 
-    settings = Settings(fp16=True, dla_core=1)
-    run_build(
-        trt10, plan_build(Release(trt10.__version__), "m.onnx", "m.cache", files / "m.engine", settings)
-    )
-    assert {call.args[0].name for call in config.set_flag.call_args_list} == {"INT8", "FP16", "GPU_FALLBACK"}
+    table = calib.Table({"r": 0.3, "a": 0.3, "y": 3})
+    calib.build("m.onnx", table, output="m.engine", dla_core=1, shapes={"x": (2, 16, 8, 8)})
+    flags = {call.args[0].name for call in config.set_flag.call_args_list}
+    assert flags == {"INT8", "FP16", "GPU_FALLBACK", "PREFER_PRECISION_CONSTRAINTS"}
+    assert [layer.precision for layer in layers] == [trt10.float16, None]
     assert (config.default_device_type, config.DLA_core) == (trt10.DeviceType.DLA, 1)
-    config.set_calibration_profile.assert_called_once_with(profile)
+    (profile,) = config.set_calibration_profile.call_args.args
+    assert profile is not config.add_optimization_profile.call_args.args[0]
+    profile.set_shape.assert_called_once_with("x", *[(2, 16, 8, 8)] * 3)
     served = calib.Table.from_bytes(drive(config.int8_calibrator).read_cache())
-    assert served == calib.Table.read("m.cache").with_header(trt10.__version__)
+    assert served == table.with_header(trt10.__version__)
     assert (files / "m.engine").read_bytes() == b"plan"
-
-
-SHAPES = "--minShapes=x:1x16x8x8 --optShapes=x:1x16x8x8 --maxShapes=x:1x16x8x8"
-
-
-@pytest.mark.parametrize(
-    ("words", "line"),
-    [
-        (
-            "--fp16 --useDLA 1 --plugin-library 'my lib.so'",
-            "trtexec --onnx=m.onnx --saveEngine=m.engine --int8 --fp16 --calib=m.cache --useDLACore=1 "
-            f"--allowGPUFallback {SHAPES} '--staticPlugins=my lib.so' --profilingVerbosity=detailed --skipInference",
-        ),
-        (
-            "--trt-version 8.5.2 --plugin-library a.so",
-            f"trtexec --onnx=m.onnx --saveEngine=m.engine --int8 --calib=m.engine.cache {SHAPES} --plugins=a.so "
-            "--profilingVerbosity=detailed --buildOnly",
-        ),
-        (
-            "--trt-version 11.4 --fp16",
-            f"trtexec --onnx=m.engine.qdq.onnx --saveEngine=m.engine {SHAPES} "
-            "--profilingVerbosity=detailed --skipInference",
-        ),
-        (
-            "--arch sm_89",
-            f"tensorrt_rtx --onnx=m.engine.qdq.onnx --saveEngine=m.engine --computeCapabilities=89 {SHAPES} "
-            "--profilingVerbosity=detailed --skipInference",
-        ),
-    ],
-)
-def test_the_printed_command_needs_no_tensorrt_and_prepares_its_own_inputs(
-    install, cli, build, files, words, line
-):
-    install()
-    *preparations, last = build("m.cache", "--print-command", *shlex.split(words)).out.strip().split(" && ")
-    assert last == line
-    for preparation in preparations:
-        assert cli(*shlex.split(preparation)[1:]).code == 0
-    named = dict(word.split("=") for word in shlex.split(last) if "=" in word)
-    assert (files / named["--onnx"]).exists()
-    if "--calib" in named:
-        version = "8502" if "8.5.2" in words else "100300"
-        assert calib.Table.read(named["--calib"]).header == f"TRT-{version}-EntropyCalibration2"
-    assert not (files / "m.engine").exists()
-
-
-@pytest.mark.parametrize("engine", ["m.onnx", "m"])
-def test_the_printed_command_never_writes_over_an_input(cli, files, engine):
-    outcome = cli("build", "m.onnx", "m.cache", "-o", engine, "--print-command", "--trt-version", "8.5")
-    assert (outcome.code, outcome.out) == (2, "")
-    assert "is also an input" in outcome.err
-
-
-@pytest.mark.parametrize(("version", "warns"), [("8.6.1", True), ("10.7.0", True), ("10.8", False)])
-def test_older_dla_takes_no_qdq_model(cli, files, version, warns):
-    calib.export("m.onnx", "m.cache", "q.onnx")
-    outcome = cli("build", "q.onnx", "-o", "e", "--useDLA", 0, "--print-command", "--trt-version", version)
-    assert (outcome.code, "DLA does not accept" in outcome.err) == (0, warns)
-
-
-@pytest.mark.parametrize(
-    ("model", "words", "message"),
-    [
-        (
-            {"stored": FP8},
-            "--arch sm_86",
-            "is in FP8, which needs a GPU of compute capability 8.9 or later, not sm_86",
-        ),
-        ({"stored": FP8}, "--useDLA 0 --trt-version 10.16", "8.9 or later, not DLA"),
-        (
-            {"stored": FP8},
-            "--trt-version 8.6",
-            "TensorRT 8.6 does not support FP8. Export the model with --precision",
-        ),
-        ({"dtype": np.float16}, "--trt-version 8.6", "does not support float16 scales in Q/DQ nodes"),
-        ({}, "--trt-version 7.2", "TensorRT 7.2 does not support Q/DQ nodes"),
-        ({}, "--useDLA 0 --trt-version 11.3", "TensorRT 11.3 does not support DLA on a Jetson"),
-    ],
-)
-def test_what_the_target_lacks_gets_one_error(build, model, words, message):
-    convolution("m.onnx", **model)
-    outcome = build("--print-command", *words.split())
-    assert (outcome.code, outcome.err.count("\n")) == (2, 1)
-    assert message in outcome.err
-
-
-def test_dla_takes_one_shape(build):
-    words = "m.cache", "--print-command", "--useDLA", 0, "--shapes", "2x16x8x8"
-    assert build(*words).code == 0
-    assert "DLA takes no range of shapes" in build(*words, "--max-shapes", "4x16x8x8").err
-
-
-@pytest.mark.parametrize(
-    ("model", "flags"), [({}, "--int8"), ({"dtype": np.float16}, "--int8 --fp16"), ({"stored": FP8}, "--fp8")]
-)
-def test_the_printed_command_allows_the_model_s_own_types(build, model, flags):
-    convolution("m.onnx", **model)
-    assert f"m.engine {flags} --profiling" in build("--print-command", "--trt-version", "10.3").out

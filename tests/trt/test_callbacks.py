@@ -13,7 +13,7 @@ import pytest
 import calib
 from calib.errors import CalibError, CalibWarning
 from calib.runtime.tensorrt import callbacks
-from calib.runtime.tensorrt.log import logger_for
+from calib.runtime.tensorrt.bindings import logger_for
 from tests.support import gaussian, save_model
 
 CACHE = b"TRT-101601-EntropyCalibration2\nx: 3c010a14\ny: 1\n"

@@ -4,10 +4,9 @@ import sys
 import pytest
 
 from calib.errors import CalibError
-from calib.trt import components
-from calib.trt.doctor import features
+from calib.trt import doctor
+from calib.trt.doctor import COMPONENTS, Part, first_arch, obstacles, probe
 from calib.trt.gpus import parse_arch
-from calib.trt.probes import PROBES, Part, probe
 
 
 @pytest.mark.parametrize(
@@ -42,10 +41,9 @@ def test_unknown_gpus_are_never_guessed(text):
 def machine(capability="8.7", kernels_problem=None, **changes):
     """What the probes report where everything works."""
     gpus = [{"name": "A GPU", "compute_capability": capability}]
-    return {name: Part("1.0") for name in PROBES} | {
-        "driver": Part("540.4.0", details={"cuda": "12.6", "gpus": gpus, "kernels_problem": kernels_problem}),
+    return {name: Part("1.0") for name in COMPONENTS} | {
+        "driver": Part("540.4.0", details={"gpus": gpus, "kernels_problem": kernels_problem}),
         "nvcc": Part("12.6", details={"path": "/cuda/bin/nvcc", "archs": [75, 87]}),
-        "torch": Part("2.5.0", details={"cuda": "12.6", "sees_gpu": True}),
         "tensorrt": Part("10.3.0"),
         "jetpack": Part(),
         **changes,
@@ -57,9 +55,7 @@ def machine(capability="8.7", kernels_problem=None, **changes):
     [
         (machine(tensorrt=Part("11.4.0")), {"serve_table", "serve_batches"}, "pip install 'tensorrt<11'"),
         (machine(pycuda=Part()), {"calibrate_gpu", "serve_batches"}, "pip install pycuda"),
-        (machine(torch=Part("2.5.0", details={"cuda": None})), {"calibrate_gpu"}, "--force-reinstall torch"),
-        (machine("9.0"), {"calibrate_gpu", "compile_plugins"}, "apt install cuda-toolkit-12-6"),
-        (machine("3.7"), {"calibrate_gpu", "compile_plugins"}, "apt install cuda-toolkit"),
+        (machine("9.0"), {"compile_plugins"}, "apt install cuda-toolkit"),
         (machine(kernels_problem="out of memory"), {"calibrate_gpu"}, "calib run --device cuda"),
         (
             machine(tensorrt=Part(), jetpack=Part("6")),
@@ -67,16 +63,16 @@ def machine(capability="8.7", kernels_problem=None, **changes):
             "apt install nvidia-jetpack",
         ),
         (
-            machine(driver=Part(), pycuda=Part("2026.1", "cuInit failed")),
+            machine(driver=Part()),
             {"calibrate_gpu", "serve_table", "serve_batches", "build"},
             "ubuntu-drivers install",
         ),
     ],
 )
 def test_one_fault_stops_its_own_features_and_has_one_fix(parts, broken, fix):
-    found = [feature for feature in features(parts) if feature.obstacles]
-    assert {feature.name for feature in found} == broken
-    assert all(fix in obstacle.fix for feature in found for obstacle in feature.obstacles)
+    found = {name: each for name, each in obstacles(parts, first_arch(parts)).items() if each}
+    assert found.keys() == broken
+    assert all(fix in obstacle.fix for each in found.values() for obstacle in each)
 
 
 @pytest.mark.parametrize(
@@ -98,26 +94,30 @@ def test_a_broken_package_is_reported(tmp_path, monkeypatch, source, problem):
 def test_a_package_that_hangs_is_reported(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import time; time.sleep(60)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(components, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(doctor, "TIMEOUT_SECONDS", 0.3)
     assert "no answer" in probe("torch").problem
 
 
-def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("l4t", "jetpack"), [(36, "6"), (39, "7.2")])
+def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch, l4t, jetpack):
     release = tmp_path / "nv_tegra_release"
-    release.write_text("# R36 (release), REVISION: 4.3, GCID: 38968081, BOARD: generic, EABI: aarch64\n")
-    monkeypatch.setattr(components, "TEGRA_RELEASE", release)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    PROBES["jetpack"](part := Part())
-    assert part == Part("6", details={"l4t": "36.4.3"})
+    release.write_text(f"# R{l4t} (release), REVISION: 4.3, GCID: 38968081, BOARD: generic, EABI: aarch64\n")
+    monkeypatch.setattr(doctor, "TEGRA_RELEASE", release)
+    COMPONENTS["jetpack"].look(part := Part())
+    assert part == Part(jetpack, details={"l4t": f"{l4t}.4.3"})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvcc is a shell script")
 def test_the_command_on_a_broken_machine(cli, tmp_path, monkeypatch):
     for name in ("onnxruntime", "numba", "distributed", "torch", "tensorrt", "tensorrt_bindings"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('undefined symbol')")
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.4, V11.4.315 compute_75 compute_87'")
-    nvcc.chmod(0o755)
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text("#!/bin/sh\necho '540.4.0, 8.7, Orin (nvgpu)'")
+    for script in (nvcc, smi):
+        script.chmod(0o755)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
 
@@ -125,6 +125,7 @@ def test_the_command_on_a_broken_machine(cli, tmp_path, monkeypatch):
     report = json.loads(outcome.out)
     assert outcome.code == 0
     assert report["parts"]["tensorrt"] == {"version": None, "problem": "undefined symbol"}
+    assert report["parts"]["driver"]["gpus"] == [{"name": "Orin (nvgpu)", "compute_capability": "8.7"}]
     assert not report["features"]["calibrate_cpu"]["works"]
     assert report["features"]["compile_plugins"]["obstacles"][0]["cause"] == "nvcc 11.4 cannot target sm_90"
     assert report["plugin_flags"] == {
@@ -134,7 +135,7 @@ def test_the_command_on_a_broken_machine(cli, tmp_path, monkeypatch):
         "nvcc_can_target": False,
     }
 
-    text = cli("doctor", "--gpu", "Orin").out
-    assert "pip install --force-reinstall --no-cache-dir onnxruntime" in text
+    text = cli("doctor").out
+    assert "pip install onnxruntime" in text
     assert "which nvcc 11.4 can target" in text
     assert "-DGPU_ARCHS=87" in text

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-from calib.trt.kernels import kernels_in_json
-from calib.trt.layers import KernelIndex
+from calib.trt.kernels import KernelIndex, kernels_in_json
 from tests.support import gaussian, save_model
 
 INT8 = "Thirty-two wide channel vectorized row major Int8 format"
@@ -180,7 +179,7 @@ def test_a_wrong_file_gets_one_error(cli, exported, file, text, message):
     ("words", "message"),
     [
         ("m.onnx", "the engine to write with -o"),
-        ("m.onnx -o e --profile profile.json", "--profile needs --layer-info"),
+        ("m.onnx -o e --profile profile.json", "needs --layer-info"),
         ("m.onnx -o e --layer-info layers.json", "explains an existing engine"),
         ("--layer-info layers.json --report layers.json", "is also an input"),
         ("other.onnx --layer-info layers.json", "No layer of other.onnx is in that engine"),

@@ -5,7 +5,7 @@ import pytest
 
 import calib
 from calib.quantize.parser_lines import with_parser_lines
-from calib.trt.network import parsed
+from calib.runtime.tensorrt.network import parsed
 from tests.support import gaussian, save_model
 
 SCALES = {"x": 1, "a": 2, "r": 3, "flat": 3, "y": 4}

@@ -1,13 +1,21 @@
-"""Finds the installed TensorRT, and says what kind it is."""
+"""Finds the installed TensorRT, captures its log, and carries errors past it."""
 
+import logging
 import platform
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from calib.errors import CalibError, notify
 from calib.table.targets import Release
 
+TENSORRT_LOG = logging.getLogger("calib.tensorrt")
 # NVIDIA's `tensorrt` wheel is a shell around `tensorrt_bindings`, which can also be installed alone.
 CLASSIC = ("tensorrt", "tensorrt_bindings")
 RTX = ("tensorrt_rtx", "tensorrt_rtx_bindings")
@@ -53,3 +61,79 @@ def import_tensorrt(purpose: str, *, rtx: bool | None = None) -> Any:
             f"{purpose} needs {wanted}, but {name} cannot be imported ({cause}). {advice}"
         ) from cause
     raise CalibError(f"{purpose} needs {wanted}, which is not installed. {advice}")
+
+
+@dataclass
+class Transcript:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    layers: str = ""
+
+    def cause(self) -> str:
+        """The first error: later ones are its consequences."""
+        return " ".join(self.errors[0].split()).rstrip(".") if self.errors else "it gave no reason"
+
+
+@cache
+def logger_for(trt: Any) -> Any:
+    """The process's one logger: TensorRT holds on to the first that it is given, and ignores others."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.transcript = Transcript()
+
+        def log(self, severity: Any, message: str) -> None:
+            for line in message.splitlines():
+                TENSORRT_LOG.debug("%s", line)
+            if severity.name.endswith("ERROR"):
+                self.transcript.errors.append(message)
+            elif severity.name == "WARNING":
+                self.transcript.warnings.append(message)
+            elif message.startswith(("Layers:", "Engine Layer Information:")):
+                self.transcript.layers = message
+
+    return Logger()
+
+
+def new_transcript(trt: Any) -> Transcript:
+    """An empty transcript, which fills with whatever TensorRT says from now on."""
+    transcript = logger_for(trt).transcript = Transcript()
+    return transcript
+
+
+class Failure:
+    """The first thing that went wrong while TensorRT was in control. It swallows whatever its callbacks raise."""
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+
+    def keep(self, error: BaseException) -> None:
+        if self.error is None:
+            self.error = error
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    @contextmanager
+    def keeping_interrupts(self) -> Iterator[None]:
+        """Record the first Ctrl-C instead of raising it.
+
+        Python raises a pending Ctrl-C on entering the next callback, before any `try` of its own.
+        """
+        ours = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if ours:
+            signal.signal(signal.SIGINT, self._on_interrupt)
+        try:
+            yield
+        finally:
+            if ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _on_interrupt(self, *_: object) -> None:
+        self.keep(KeyboardInterrupt())
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,13 +1,15 @@
-"""The object that TensorRT 8 to 10 call back while they calibrate."""
+"""The object that TensorRT 8 to 10 call back while they calibrate, and its buffers on the device."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from calib.errors import CalibError, notify
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.errors import CalibError, notify, require
 from calib.graph.inputs import Feeds
-from calib.runtime.tensorrt.buffers import DeviceBuffers
-from calib.runtime.tensorrt.failure import Failure
+from calib.runtime.tensorrt.bindings import Failure
 from calib.table.header import ENTROPY, ENTROPY2, MINMAX, parse_header
 from calib.table.table import Table
 from calib.text import counted
@@ -115,6 +117,56 @@ class Feeding(Callbacks):
     def _fail(self, error: BaseException) -> None:
         self._failure.keep(error)
         notify(f"Calibration failed, so no table is written and the engine must not be used: {error!r}")
+
+
+class DeviceBuffers:
+    """One buffer per input, allocated for the first batch. Every later batch must be of its size."""
+
+    def __init__(self) -> None:
+        self._cuda = require("pycuda.driver", extra="tensorrt", purpose="Feeding batches to TensorRT")
+        self._primary: Any = None
+        self._buffers: dict[str, Any] = {}
+
+    def upload(self, batch: Mapping[str, NDArray[Any]]) -> list[int]:
+        """Copy the arrays to the device, and return their addresses there, in order."""
+        try:
+            with self._context():
+                for name, array in batch.items():
+                    if name not in self._buffers:
+                        self._buffers[name] = self._cuda.mem_alloc(array.nbytes)
+                    self._cuda.memcpy_htod(self._buffers[name], np.ascontiguousarray(array))
+                # A copy from pageable memory returns early, and TensorRT reads on a stream of its own.
+                self._cuda.Context.synchronize()
+        except self._cuda.Error as error:
+            raise CalibError(
+                f"Batches cannot be copied to the GPU ({error}). Use smaller ones, or run `calib doctor`."
+            ) from error
+        return [int(self._buffers[name]) for name in batch]
+
+    def free(self) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].free()
+
+    @contextmanager
+    def _context(self) -> Iterator[None]:
+        """The context that TensorRT works in: the user's PyCUDA one if there is one, else the primary."""
+        self._cuda.init()
+        if self._cuda.Context.get_current() is not None:
+            yield
+            return
+        if self._primary is None:
+            self._primary = self._current_device().retain_primary_context()
+        self._primary.push()
+        try:
+            yield
+        finally:
+            self._primary.pop()
+
+    def _current_device(self) -> Any:
+        try:
+            return self._cuda.Context.get_device()
+        except self._cuda.LogicError:
+            return self._cuda.Device(0)
 
 
 def serving(trt: Any, table: Table, algorithm: str) -> Any:

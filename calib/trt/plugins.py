@@ -1,4 +1,4 @@
-"""Plugin field collections that cannot dangle, overflow or be misread."""
+"""Makes TensorRT's plugins from Python: their creators, and fields that cannot dangle, overflow or be misread."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -8,10 +8,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.errors import CalibError, did_you_mean
-from calib.runtime.tensorrt.bindings import import_tensorrt
+from calib.files import PathLike
+from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
+from calib.runtime.tensorrt.network import load_libraries
 from calib.text import counted, some
 
+_MOST_LISTED = 100
 _NUMERIC = ("FLOAT16", "FLOAT32", "FLOAT64", "INT8", "INT16", "INT32", "INT64")
+
+
+def plugin_creator(
+    name: str, version: str = "1", *, namespace: str = "", library: PathLike | None = None
+) -> Any:
+    """Look up a plugin's creator in TensorRT's registry.
+
+    Args:
+        name: The plugin's name, with its `version` and `namespace`.
+        library: A shared library to load first, for a plugin that does not come with TensorRT.
+    Returns:
+        The `IPluginCreator`.
+    Example:
+        creator = calib.plugin_creator("ScaledClip_TRT", library="libclip.so")
+    """
+    trt = import_tensorrt("plugin_creator")
+    load_libraries(trt, [] if library is None else [library])
+    registry = trt.get_plugin_registry()
+    # Before TensorRT 10 there is only the second list; in 10 it lacks the V3 plugins.
+    is_new = hasattr(registry, "all_creators")
+    creators = (registry.all_creators if is_new else registry.plugin_creator_list) or []
+    for each in creators:
+        if (each.name, each.plugin_version, each.plugin_namespace) == (name, str(version), namespace):
+            return each
+    candidates = [creator for creator in creators if creator.name == name] or creators
+    listed = sorted(_described(each.name, each.plugin_version, each.plugin_namespace) for each in candidates)
+    names = {creator.name for creator in candidates} - {name}
+    raise CalibError(
+        f"{release_of(trt)} has no plugin {_described(name, version, namespace)}.{did_you_mean(name, names)} "
+        f"It has: {', '.join(listed[:_MOST_LISTED]) or 'none'}. Choose one, or name the plugin's library."
+    )
 
 
 def plugin_fields(values: Mapping[str, Any], creator: Any = None) -> Any:
@@ -35,6 +69,10 @@ def plugin_fields(values: Mapping[str, Any], creator: Any = None) -> Any:
         kind, data = _encode(name, value, declared[name] if declared else None)
         fields.append(_lasting_field(trt, name, kind, data))
     return trt.PluginFieldCollection(fields)
+
+
+def _described(name: str, version: str, namespace: str) -> str:
+    return f"{name} (version {version}{f', namespace {namespace}' if namespace else ''})"
 
 
 # A collection holds bare pointers to its fields' names and data. So does every copy of it, and so may
