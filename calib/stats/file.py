@@ -18,8 +18,7 @@ from calib.files import PathLike, reading
 from calib.npz import numpy_errors, open_npz, read_member
 from calib.outputs import STATISTICS, replacing
 from calib.stats.histogram import KEYS, LAST_MAGNITUDE, NEGATIVE, Histogram, keys_of
-from calib.stats.methods.entropy import BINS
-from calib.stats.methods.replay import Replay
+from calib.stats.methods.entropy import BINS, Replay
 from calib.stats.records import Provenance, Tensor
 from calib.stats.summaries import CHANNELS, KEPT, LEVELS, TONES, Summaries
 

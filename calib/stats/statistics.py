@@ -10,8 +10,8 @@ from calib.files import PathLike
 from calib.stats.file import Contents, Halves, read_statistics, write_statistics
 from calib.stats.head import find_head
 from calib.stats.histogram import Histogram
+from calib.stats.methods.entropy import Replay
 from calib.stats.methods.method import DEFAULT_P, DEFAULT_PERCENTILE, Method, scale_for
-from calib.stats.methods.replay import Replay
 from calib.stats.records import Provenance, Tensor
 from calib.stats.summaries import Summaries
 from calib.table.header import make_header

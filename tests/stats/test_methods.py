@@ -10,8 +10,7 @@ from calib import CalibError
 from calib.stats.histogram import Histogram
 from calib.stats.methods.entropy import divergences, folded, span_of
 from calib.stats.methods.method import METHODS, Method, scale_for
-from calib.stats.methods.minkowski import minkowski_threshold
-from calib.stats.methods.moments import POWERS
+from calib.stats.methods.minkowski import POWERS, minkowski_threshold
 from tests.support import gaussian
 
 

@@ -10,8 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from calib.runtime.cuda.context import CudaContext
-from calib.runtime.cuda.conversion import as_tensor, numpy_dtype, torch_dtype
+from calib.runtime.cuda.context import CudaContext, as_tensor, numpy_dtype, torch_dtype
 
 
 def _extreme(

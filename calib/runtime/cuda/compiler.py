@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from calib.errors import CalibError
-from calib.extras import require
+from calib.errors import CalibError, require
 
 SOURCES = sorted((Path(__file__).parent / "kernels").glob("*.cu"))
 

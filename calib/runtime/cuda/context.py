@@ -1,9 +1,10 @@
-"""The CUDA context that PyTorch and PyCUDA share, and the settings under which we use it."""
+"""The CUDA context that PyTorch and PyCUDA share, the settings under which we use it, and arrays as its tensors."""
 
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from calib.errors import CalibError
-from calib.runtime.cuda.conversion import torch_dtype
+from calib.errors import CalibError, option
 from calib.runtime.cuda.launch import Kernels
 
 _Result = TypeVar("_Result")
@@ -52,7 +52,7 @@ class CudaContext:
                 raise
             raise CalibError(
                 f"{self.name} failed ({str(error).splitlines()[0]}). "
-                "Use --device cpu, which will name the cause if it lies in the model or the data."
+                f"Give 'cpu' as {option('device')}, which will name the cause if it lies in the model or the data."
             ) from error
 
     def free_bytes(self) -> int:
@@ -124,7 +124,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def out_of_memory_error(cuda: CudaContext, model_name: str) -> CalibError:
     return CalibError(
         f"Even one forward pass of {model_name} does not fit in the free memory of {cuda.name}. "
-        "Close other programs that use the GPU, or use --device cpu."
+        f"Close other programs that use the GPU, or give 'cpu' as {option('device')}."
     )
 
 
@@ -132,3 +132,23 @@ def is_gpu_failure(error: BaseException) -> bool:
     """Whether the GPU is at fault, and not the operator that happened to be running."""
     failed = str(error).startswith(("CUDA error", "cuDNN error")) and "NOT_SUPPORTED" not in str(error)
     return failed or is_out_of_memory(error)
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
+    """Shares the array's memory where it can, even read-only memory: no step writes to a host tensor."""
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype

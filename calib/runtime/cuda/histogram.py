@@ -1,20 +1,36 @@
 """Histograms that are counted on the GPU, and downloaded once."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.launch import MAX_LENGTH, Epilogue, Kernels
-from calib.stats.histogram import KEYS, Histogram
 
+# A key is the top 19 bits of a float32, with its magnitude rounded up.
+_DROPPED_BITS = 13
+KEYS = 1 << 32 - _DROPPED_BITS
 # The words that follow the bins, as histogram.cu writes them.
 NANS, POSITIVE_INFINITIES, NEGATIVE_INFINITIES, HIGHEST, NEGATED_LOWEST, WORDS = range(KEYS, KEYS + 6)
 _WORD_LIMIT = 2**31 - 1
 _WORD_BITS = 2**32 - 1
+
+
+class Counted(NamedTuple):
+    """The fields of a `stats.histogram.Histogram`."""
+
+    keys: NDArray[np.int32]
+    counts: NDArray[Any]
+    minimum: float
+    maximum: float
+    nans: int
+    positive_infinities: int
+    negative_infinities: int
 
 
 class GpuHistogram:
@@ -60,7 +76,7 @@ class GpuHistogram:
             self._pending = 0
         self._pending += values
 
-    def download(self) -> Histogram:
+    def download(self) -> Counted:
         """Waits for the GPU."""
         counts = self._words.long() & _WORD_BITS
         if self._wide is not None:
@@ -69,7 +85,7 @@ class GpuHistogram:
         packed = torch.cat([keys, counts[keys], counts[KEYS:]]).cpu().numpy()
         occupied = len(keys)
         nans, above, below, highest, negated_lowest = packed[2 * occupied :].tolist()
-        return Histogram(
+        return Counted(
             packed[:occupied].astype(np.int32),
             packed[occupied : 2 * occupied].copy(),
             -_from_sortable(negated_lowest),
@@ -83,12 +99,15 @@ class GpuHistogram:
 def self_test(cuda: CudaContext) -> None:
     """Run PyTorch and the counting kernel briefly, to learn now whether either fails on this GPU."""
     values = np.random.default_rng(0).standard_normal(100_003, np.float32)
+    bits = np.where(values > 0, values.view(np.int32), 0)
+    expected = (*np.unique(-(-bits >> _DROPPED_BITS), return_counts=True), 0, values.max(), 0, 0, 0)
     with cuda.active():
         counts = GpuHistogram(cuda.kernels, cuda.device)
         counts.add(torch.from_numpy(values).to(cuda.device).relu())
-        if counts.download() != Histogram.of(values.clip(0)):
+        if not all(map(np.array_equal, counts.download(), expected)):
             raise CalibError(
-                f"{cuda.name} counted a test histogram wrongly. Use --device cpu, and please report this."
+                f"{cuda.name} counted a test histogram wrongly. "
+                f"Give 'cpu' as {option('device')}, and please report this."
             )
 
 

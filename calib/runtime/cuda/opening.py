@@ -6,8 +6,7 @@ from functools import cache
 from threading import Thread
 from typing import TYPE_CHECKING
 
-from calib.errors import CalibError
-from calib.extras import require
+from calib.errors import CalibError, require
 from calib.runtime.cuda.compiler import find_nvcc
 
 if TYPE_CHECKING:

@@ -12,10 +12,8 @@ from torch import Tensor
 from calib.graph.inputs import Feeds
 from calib.graph.session import RuntimeRefusal
 from calib.runtime.cuda.array import GpuArray
-from calib.runtime.cuda.context import CudaContext, is_out_of_memory, out_of_memory_error
-from calib.runtime.cuda.conversion import as_tensor
-from calib.runtime.cuda.program import Observed, Program
-from calib.runtime.cuda.stacking import RaggedError
+from calib.runtime.cuda.context import CudaContext, as_tensor, is_out_of_memory, out_of_memory_error
+from calib.runtime.cuda.program import Observed, Program, RaggedError
 
 MAX_DEPTH = 64
 # The values that one stack may upload. Beyond this, the GPU's own time outweighs that of the launches.

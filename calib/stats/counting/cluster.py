@@ -13,8 +13,7 @@ from typing import Any
 
 from calib.data.feeder import Feeder
 from calib.data.sample import Sample
-from calib.errors import CalibError, notify, option
-from calib.extras import require
+from calib.errors import CalibError, notify, option, require
 from calib.graph.load import load_model
 from calib.graph.plugins import Reference
 from calib.progress import Advance

@@ -14,11 +14,9 @@ from calib.graph.load import ModelLike
 from calib.graph.plugins import Plugins
 from calib.outputs import STATISTICS, check_outputs
 from calib.progress import progress_bar
-from calib.runtime.choice import choose_device
+from calib.runtime.choice import Workload, choose_device
 from calib.runtime.device import Device
-from calib.runtime.memory import Budget
-from calib.runtime.resources import return_freed_memory
-from calib.runtime.workload import Workload
+from calib.runtime.resources import Budget, return_freed_memory
 from calib.stats.counting.checkpoint import Checkpoint
 from calib.stats.counting.collection import Collection, Kept
 from calib.stats.counting.counter import counter_on

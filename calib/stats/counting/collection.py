@@ -13,7 +13,7 @@ from calib.progress import Advance
 from calib.stats.counting.derivation import Derivations
 from calib.stats.counting.job import Counter, Tally
 from calib.stats.histogram import Histogram
-from calib.stats.methods.replay import Replay
+from calib.stats.methods.entropy import Replay
 from calib.stats.records import REFERENCE, Part, Provenance
 from calib.stats.statistics import Statistics
 from calib.stats.summaries import Summaries, joined, turns_of

@@ -3,20 +3,20 @@
 from typing import TYPE_CHECKING, cast
 
 from calib.runtime.device import Device
-from calib.stats.counting.counters import Counters
 from calib.stats.counting.cpu import CpuCounter
 from calib.stats.counting.job import Job
+from calib.stats.counting.kernel import Counters
 
 if TYPE_CHECKING:
     from calib.runtime.cuda.gpu import Gpu
-    from calib.stats.counting.cuda.counter import CudaCounter, GpuCounters
+    from calib.stats.counting.gpu import CudaCounter, GpuCounters
 
 
 def counters_on(device: Device) -> "Counters | GpuCounters":
     """One tensor's running count, for arrays that are on `device`."""
     if type(device) is Device:
         return Counters()
-    from calib.stats.counting.cuda.counter import GpuCounters
+    from calib.stats.counting.gpu import GpuCounters
 
     return GpuCounters(cast("Gpu", device).cuda)
 
@@ -25,6 +25,6 @@ def counter_on(device: Device, job: Job) -> "CpuCounter | CudaCounter":
     if type(device) is Device:
         return CpuCounter(job, device.threads)
     # These import PyTorch, which takes seconds.
-    from calib.stats.counting.cuda.counter import CudaCounter
+    from calib.stats.counting.gpu import CudaCounter
 
     return CudaCounter(cast("Gpu", device), job)

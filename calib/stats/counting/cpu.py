@@ -3,10 +3,14 @@
 A sample always runs alone and on one thread, so no batch size or thread count can change a bit of it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
-from threading import Lock
-from typing import Any
+from itertools import chain
+from queue import Empty, Full, Queue
+from threading import Event, Lock
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +18,20 @@ from numpy.typing import NDArray
 from calib.data.batching import Batch, attempted
 from calib.data.sample import Sample
 from calib.graph.inputs import Feeds
-from calib.heap import trim_heap
 from calib.progress import Advance
-from calib.runtime.memory import Budget
-from calib.stats.counting.counters import Counters
+from calib.runtime.resources import Budget, trim_heap
 from calib.stats.counting.job import Job, Pass, Tally, groups, passes
-from calib.stats.counting.kernel import kernel
-from calib.stats.counting.threads import share_out
+from calib.stats.counting.kernel import Counters, kernel
 from calib.stats.counting.watcher import Watcher
 from calib.stats.histogram import Histogram
 from calib.stats.summaries import LEVELS, Summaries, tones_of
 
 _Named = tuple[str, NDArray[Any]]
+
+_Item = TypeVar("_Item")
+
+_PATIENCE_SECONDS = 0.1
+_ITEMS_AHEAD = 2
 
 
 class CpuCounter:
@@ -106,3 +112,48 @@ def _tones(each: Pass) -> NDArray[Any] | None:
     with np.errstate(invalid="ignore", over="ignore"):
         tones = tones_of(array[: each.samples] for array in each.feeds.values() if array.ndim)
     return np.stack(tones, axis=-1) if tones else None
+
+
+def share_out(items: Iterable[_Item], work: Callable[[Iterator[_Item]], None], threads: int) -> None:
+    """Run `work` on each thread, over the items that it gets to first, so that a slow item holds up no other.
+
+    A failure stops them all, and that of the earliest item is raised. The calling thread does the iterating, so
+    that Ctrl-C can interrupt a read from a pipe, and a user's generator stays on the thread that made it.
+    """
+    waiting: Queue[tuple[int, _Item] | None] = Queue(_ITEMS_AHEAD * threads)
+    stopped = Event()
+    in_hand = [-1] * threads
+
+    def own_items(thread: int) -> Iterator[_Item]:
+        while not stopped.is_set():
+            with suppress(Empty):
+                if (entry := waiting.get(timeout=_PATIENCE_SECONDS)) is None:
+                    return
+                in_hand[thread], item = entry
+                yield item
+
+    def run(thread: int) -> None:
+        try:
+            work(own_items(thread))
+        except BaseException:
+            stopped.set()
+            raise
+
+    def hand_over(entry: tuple[int, _Item] | None) -> bool:
+        while not stopped.is_set():
+            with suppress(Full):
+                waiting.put(entry, timeout=_PATIENCE_SECONDS)
+                return True
+        return False
+
+    with ThreadPoolExecutor(threads, "calib") as pool:
+        try:
+            futures = [pool.submit(run, thread) for thread in range(threads)]
+            for entry in chain(enumerate(items), [None] * threads):
+                if not hand_over(entry):
+                    break
+            wait(futures)
+        finally:
+            stopped.set()
+    for thread in sorted(range(threads), key=in_hand.__getitem__):
+        futures[thread].result()

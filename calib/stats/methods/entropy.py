@@ -1,6 +1,7 @@
 """TensorRT's entropy rule: the range whose 128 levels lose the least information, by KL divergence."""
 
 import math
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -93,3 +94,32 @@ def _prefix_sums(values: NDArray[np.generic]) -> Floats:
 def _log(counts: Floats) -> Floats:
     """With log 0 taken as 0, since it is only ever multiplied by a count of 0."""
     return np.log(np.maximum(counts, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """TensorRT's own histogram: 2,048 equal bins of |x| over [0, `span`].
+
+    The first batch that holds anything but zeros sets the span, which doubles when a later one outgrows it.
+    """
+
+    span: float = 0.0
+    counts: Counts = field(default_factory=lambda: np.zeros(BINS, np.int64), repr=False)
+
+    def grown(self, peak: float) -> "Replay":
+        """Ready for a batch whose largest magnitude is `peak`."""
+        span, counts = self.span or peak, self.counts
+        while peak > span:
+            span, counts = 2 * span, np.pad(counts.reshape(-1, 2).sum(axis=1), (0, BINS // 2))
+        return Replay(span, counts)
+
+    @property
+    def anchor(self) -> float:
+        """What to divide a batch by, so that its histogram folds exactly into these bins."""
+        return min(self.span, float(np.finfo(np.float32).max)) or 1.0
+
+    def added(self, anchored: Histogram) -> "Replay":
+        return Replay(self.span, self.counts + folded(anchored, 1))
+
+    def threshold(self) -> float:
+        return least_divergent(self.counts, self.span)

@@ -34,7 +34,7 @@ class Method:
         if self.name == "auto":
             raise CalibError(
                 "The method 'auto' runs the model to measure its ranges, and statistics hold no model. "
-                "Use `calib run MODEL DATA --method auto`, or in Python calib.tune(model, data).table."
+                "Use `calib run MODEL DATA --from-stats FILE`, or in Python calib.calibrate(model, data).table."
             )
         if self.name not in METHODS:
             raise CalibError(

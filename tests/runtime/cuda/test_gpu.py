@@ -54,7 +54,7 @@ def test_a_stack_that_does_not_fit_is_halved_but_a_pass_never(cuda, quantized, m
     monkeypatch.setattr(Program, "run", cramped)
     runner, passes = Gpu(cuda, 1).runner(quantized, ["y"]), [{"x": gaussian(7, 8, seed=n)} for n in range(8)]
     if not room:
-        with pytest.raises(CalibError, match=r"does not fit.*--device cpu"):
+        with pytest.raises(CalibError, match=r"does not fit.*cpu"):
             runner.together(passes)
         return
     for feeds, found in zip(passes, runner.together(passes), strict=True):

@@ -53,7 +53,7 @@ def any_bits(length, dtype=np.float32):
 def counted(kernels, values, anchor=None, **options):
     counts = GpuHistogram(kernels, values.device, anchor)
     counts.add(values, **options)
-    return counts.download()
+    return Histogram(*counts.download())
 
 
 EDGES = np.float32([0, -0.0, 1e-45, -1e-45, 1.1754944e-38, 1, 1.0000001, 6, 3.4028235e38, -3.4028235e38])
@@ -112,7 +112,7 @@ def test_counts_stay_exact_past_32_bits(cuda):
         counts = GpuHistogram(cuda.kernels, cuda.device)
         for _ in range(5):
             counts.add(torch.from_numpy(values).to(cuda.device), weight=2**22)
-        histogram = counts.download()
+        histogram = Histogram(*counts.download())
     assert histogram.counts.tolist() == [each * 1000 * 2**22 for each in (1, 1, 2)]
     assert histogram.nans == 1000 * 2**22
 

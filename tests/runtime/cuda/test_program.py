@@ -11,11 +11,10 @@ import calib
 from calib.errors import CalibError
 from calib.graph.load import load_model
 from calib.graph.ort_runner import OrtRunner
-from calib.runtime.cuda.check import Checks
 from calib.runtime.cuda.context import exact_arithmetic
+from calib.runtime.cuda.fallback import Checks
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator
-from calib.runtime.cuda.program import Program
-from calib.runtime.cuda.stacking import RaggedError
+from calib.runtime.cuda.program import Program, RaggedError
 from tests.support import gaussian, save_model
 
 

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llvmlite import binding as llvm
 
-from calib.stats.counting.counters import Counters
-from calib.stats.counting.kernel import source
+from calib.stats.counting.kernel import Counters, source
 from calib.stats.histogram import Histogram
 from calib.stats.methods.method import Method
 from tests.support import gaussian

@@ -74,7 +74,7 @@ def test_merging_refuses_what_does_not_belong_together(whole, shards, tmp_path):
         "shard 0/1 .* count twice": whole,
         "a different model": calib.collect(other_model, gaussian(2)),
         "different preprocessing": calib.collect(DEMO.model, stream(shard=(1, 3), preprocess="ssd")),
-        "--match-tensorrt": calib.collect(DEMO.model, stream(samples=2), match_tensorrt=True),
+        "match.tensorrt": calib.collect(DEMO.model, stream(samples=2), match_tensorrt=True),
     }
     for message, stranger in strangers.items():
         with pytest.raises(CalibError, match=message):

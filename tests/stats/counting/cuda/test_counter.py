@@ -11,7 +11,7 @@ from PIL import Image
 import calib
 from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator
-from calib.stats.counting.cuda import decoding
+from calib.stats.counting import gpu_decoding as decoding
 from tests.stats.counting.test_bad_samples import check_skipping
 from tests.support import gaussian, require, save_model
 
@@ -175,7 +175,7 @@ def test_the_batch_halves_when_memory_runs_out_and_nothing_counts_twice(tmp_path
 
 def test_no_room_for_one_pass_is_a_clear_error(tmp_path, room_for):
     room_for(0)
-    with pytest.raises(calib.CalibError, match=r"does not fit.*--device cpu"):
+    with pytest.raises(calib.CalibError, match=r"does not fit.*cpu"):
         calib.collect(network(tmp_path), [whole_numbers(4)], device="cuda")
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import calib
 from calib.graph.inputs import InputSpec
-from calib.stats.counting.cuda import decoding
-from calib.stats.counting.cuda.decoding import PIXELS, Decoder
+from calib.stats.counting import gpu_decoding as decoding
+from calib.stats.counting.gpu_decoding import PIXELS, Decoder
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Counts a job on the GPU: only pixels are uploaded, and only histograms downloaded."""
+"""Counts a job on the GPU: only pixels are uploaded, and only histograms and summaries downloaded."""
 
 import math
 import weakref
@@ -23,11 +23,9 @@ from calib.runtime.cuda.array import tensor_of
 from calib.runtime.cuda.context import CudaContext, is_out_of_memory, out_of_memory_error
 from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.cuda.histogram import GpuHistogram
-from calib.runtime.cuda.program import Observed, Program
-from calib.runtime.cuda.stacking import RaggedError
-from calib.stats.counting.cuda.decoding import PIXELS, AlreadyDecoded, Decoder, uniformly_normalised
-from calib.stats.counting.cuda.feeding import Stack, Stacker, Uploader, size_of
-from calib.stats.counting.cuda.sizing import depth_for
+from calib.runtime.cuda.program import Observed, Program, RaggedError
+from calib.stats.counting.gpu_decoding import PIXELS, AlreadyDecoded, Decoder, uniformly_normalised
+from calib.stats.counting.gpu_feeding import Stack, Stacker, Uploader, depth_for, size_of
 from calib.stats.counting.job import Job, Pass, Tally, groups, passes
 from calib.stats.histogram import Histogram
 from calib.stats.summaries import BELOW, LEVELS, Summaries, tones_of
@@ -96,7 +94,7 @@ class GpuCounters:
 
     def histogram(self) -> Histogram:
         with self._cuda.active():
-            return self._histogram.download()
+            return Histogram(*self._histogram.download())
 
 
 class CudaCounter:
@@ -137,7 +135,7 @@ class CudaCounter:
                 finish_oldest()
             for (half, copies), each in counts.items():
                 for name in filter(each.used.__contains__, self._job.tensors):
-                    tally.add(half, name, each.histograms[name].download().divided(copies))
+                    tally.add(half, name, Histogram(*each.histograms[name].download()).divided(copies))
         return tally
 
     def close(self) -> None:

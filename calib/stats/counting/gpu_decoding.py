@@ -34,7 +34,7 @@ _CHUNK_BYTES, _CHUNK_SAMPLES = 2**21, 256
 # For fewer samples, workers take longer to start than they save.
 _MIN_SAMPLES_FOR_WORKERS = 200
 _WORKER_CODE = (
-    "import sys; sys.path[:] = sys.argv[1:]; from calib.stats.counting.cuda.decoding import serve; serve()"
+    "import sys; sys.path[:] = sys.argv[1:]; from calib.stats.counting.gpu_decoding import serve; serve()"
 )
 _LENGTH = struct.Struct("Q")
 
