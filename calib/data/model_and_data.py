@@ -1,7 +1,7 @@
 """Opens a model together with its data, which a PyTorch module needs as the example for its export."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,15 @@ from calib.data.batch_stream import BatchStream, as_stream
 from calib.data.preprocess import Preprocess
 from calib.data.sources import Data
 from calib.errors import CalibError
-from calib.files import PathLike, check_writable
+from calib.files import PathLike
 from calib.graph.load import ModelLike, load_model
 from calib.graph.model import Model
 from calib.graph.plugins import Plugins
 from calib.graph.saving import save, to_proto
 from calib.graph.torch_module import TorchModule, export_module, is_module
+from calib.outputs import EXPORTED_MODEL, check_outputs
+
+LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 
 
 def model_and_stream(
@@ -24,20 +27,24 @@ def model_and_stream(
     """The stream is not yet fitted to the model's inputs. Use it in place of `data`, which may be a generator."""
     if is_module(model):
         batch, data = _first_batch(data)
-        model = to_proto(export_module(model, batch))
+        model = to_proto(export_module(model, batch, LABEL_KEYS))
     stream = as_stream(data)
     return load_model(model, plugins), stream
 
 
-def to_onnx(module: TorchModule, data: BatchStream | Data, path: PathLike) -> Path:
+def to_onnx(
+    module: TorchModule, data: BatchStream | Data, path: PathLike, *, outputs: Sequence[str] | None = None
+) -> Path:
     """Export a PyTorch module to the same float ONNX model that `collect` and `tune` make of it.
 
     A table names this model's tensors, so it is the one to give to `export` and to TensorRT.
 
     Args:
-        module: A `torch.nn.Module`.
+        module: A `torch.nn.Module`, such as a Hugging Face model as loaded. A decoder is exported without its cache.
         data: As for `collect`. Its first batch is the example input for the export.
         path: The file to write. Weights of over 2 GB go to `path` + ".data".
+        outputs: The outputs to keep, by their keys or fields in the module's result, or their places in a tuple,
+            as in `["logits"]` or `["0"]`. The default is every tensor.
     Returns:
         The path of the model.
     Example:
@@ -47,8 +54,9 @@ def to_onnx(module: TorchModule, data: BatchStream | Data, path: PathLike) -> Pa
         raise CalibError(
             f"A {type(module).__name__} is not a torch.nn.Module, so there is nothing to export."
         )
-    check_writable(path)
-    save(export_module(module, _first_batch(data)[0]), path)
+    check_outputs([(path, EXPORTED_MODEL)])
+    wanted = [outputs] if isinstance(outputs, str) else [str(name) for name in outputs or ()]
+    save(export_module(module, _first_batch(data)[0], LABEL_KEYS, wanted), path)
     return Path(path)
 
 
@@ -64,10 +72,11 @@ def _first_batch(data: BatchStream | Data) -> tuple[Any, BatchStream | Data]:
         if not isinstance(first, str | os.PathLike):
             return first, data
     stream = as_stream(data)
-    if isinstance(stream.feeder.preprocess, Preprocess) and not stream.feeder.preprocess.size:
+    preprocess = stream.feeder.preprocess
+    if isinstance(preprocess, Preprocess) and (preprocess.resize == "fit" or not preprocess.size):
         raise CalibError(
-            "A module does not say what size of image it takes. State it, as in "
-            "preprocess=calib.Preprocess.preset('imagenet', size=224)."
+            "A module is exported for one size of image, which the preprocessing does not give. State it, as in "
+            "Preprocess.preset('imagenet', size=224) or Preprocess.read(config, resize='stretch', size=800)."
         )
     example = stream.for_inputs(())
     example.next()
