@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from calib.errors import CalibError, option, warn
-from calib.extras import require
-from calib.files import PathLike, decode_text, read_bytes
+from calib.errors import CalibError, option, require, warn
+from calib.files import PathLike, read_text
 from calib.graph.inputs import Feeds, InputSpec
 
 # One sentence, or a pair.
@@ -69,7 +68,7 @@ class TokenizerFile:
                 "Run: pip install 'tokenizers<1'"
             )
         try:
-            tokenizer = self._library.Tokenizer.from_str(decode_text(read_bytes(self.path)))
+            tokenizer = self._library.Tokenizer.from_str(read_text(self.path))
         except BaseException as error:  # A Rust panic is not an Exception.
             raise CalibError(f"{self.path} is not a tokenizer file ({error}). {remedy}") from None
         configs = [Path(path, name) for name in ("tokenizer_config.json", "config.json")]
@@ -91,7 +90,7 @@ class TokenizerFile:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    stated = json.loads(decode_text(read_bytes(path))) if path.is_file() else {}
+    stated = json.loads(read_text(path)) if path.is_file() else {}
     return {key: value for key, value in stated.items() if value is not None}
 
 

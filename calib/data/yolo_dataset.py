@@ -12,7 +12,7 @@ from calib.data.base import Source
 from calib.data.listing import Files
 from calib.data.sample import Sample
 from calib.errors import CalibError, option
-from calib.files import PathLike, decode_text, read_bytes
+from calib.files import PathLike, read_text
 
 DATASET_SUFFIXES = (".yaml", ".yml")
 _MAX_BYTES = 2**20
@@ -32,7 +32,7 @@ class YoloDataset:
         import yaml
 
         try:  # BaseLoader keeps all values as text, so that the classes `no` and `007` keep their names.
-            settings = yaml.load(decode_text(read_bytes(path, _MAX_BYTES)), yaml.BaseLoader)
+            settings = yaml.load(read_text(path, _MAX_BYTES), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
             raise CalibError(f"{path} is not YAML ({' '.join(str(error).split())}). Fix the file.") from None
         if not (isinstance(settings, dict) and settings.keys() & {"train", "val", "validation"}):

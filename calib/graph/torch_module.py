@@ -17,8 +17,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from calib.errors import CalibError
-from calib.extras import require
+from calib.errors import CalibError, require
 from calib.outputs import EXPORTED_MODEL, MODEL_MARK
 from calib.text import some
 

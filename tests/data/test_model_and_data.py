@@ -1,6 +1,8 @@
 import logging.handlers
+from collections import OrderedDict
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -8,9 +10,12 @@ from PIL import Image
 import calib
 from calib import BatchStream, CalibError, Preprocess
 from calib.data.model_and_data import model_and_stream, to_onnx
-from tests.support import gaussian
+from tests.support import gaussian, require
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # PyTorch's own.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning"),  # PyTorch's own.
+]
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 nn = torch.nn
@@ -149,3 +154,45 @@ def test_what_will_not_export_gets_one_short_error(module, data, message, capfd)
     assert "\n" not in str(caught.value)
     assert "def forward" not in capfd.readouterr().err
     assert module.training
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [lambda x, y: (x, y, ["a.png", "b.png"]), lambda x, y: (x, y, y), lambda x, y: {"image": x, "id": y}],
+)
+def test_what_follows_the_inputs_in_a_batch_is_left_out(batch):
+    model, _ = model_and_stream(nn.Linear(3, 2), [batch(torch.ones(2, 3), torch.arange(2))])
+    assert shapes(model) == {"input": (None, 3)}
+
+
+def test_layers_are_named_after_their_modules_and_no_source_is_stored(cnn, tmp_path):
+    twice = nn.Linear(5, 5)
+    module = nn.Sequential(OrderedDict(body=cnn, head=nn.Sequential(twice, nn.ReLU(), twice)))
+    path = to_onnx(module, loader(4), tmp_path / "float.onnx")
+    layers = [node.name for node in onnx.load(path).graph.node if node.op_type in ("Conv", "Gemm")]
+    assert layers[:3] == ["body.0", "body.5", "head.0"]
+    assert len(set(layers)) == 4
+    assert b".py" not in path.read_bytes()
+
+
+def test_a_hugging_face_decoder_is_exported_as_loaded(tmp_path):
+    transformers = require("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=20, output_hidden_states=True, **sizes)
+    decoder = transformers.LlamaForCausalLM(config).bfloat16()
+    ids = torch.arange(12).reshape(2, 6)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    path = to_onnx(decoder, batch, tmp_path / "m.onnx", outputs=["hidden_states.1", "logits"])
+    assert (decoder.dtype, decoder.config.use_cache) == (torch.bfloat16, True)
+
+    session, longer = onnxruntime.InferenceSession(path), torch.arange(9)[None]
+    assert [each.name for each in session.get_outputs()] == ["hidden_states.1", "logits"]
+    feeds = {"input_ids": longer.numpy(), "attention_mask": np.ones((1, 9), np.int64)}
+    expected = decoder.float()(longer).logits.detach()
+    np.testing.assert_allclose(session.run(["logits"], feeds)[0], expected, atol=1e-4)
+
+
+def test_an_output_that_the_module_lacks_is_refused_with_those_that_it_has(tmp_path):
+    batch = {"input_ids": torch.ones(2, 3).long(), "attention_mask": torch.ones(2, 3).long()}
+    with pytest.raises(CalibError, match="no output 'scores'. Choose from 'logits'"):
+        to_onnx(Text(), batch, tmp_path / "m.onnx", outputs=["scores"])

@@ -9,7 +9,7 @@ import yaml
 
 from calib.data.configs import Settings, deepstream, hugging_face, timm
 from calib.errors import CalibError, option
-from calib.files import PathLike, decode_text, read_bytes
+from calib.files import PathLike, read_text
 
 # timm's JSON can describe 21,000 classes. DeepStream's files are small, and their parsers slow.
 _JSON_BYTES = 2**23
@@ -20,7 +20,7 @@ _MALFORMED = (ValueError, TypeError, ArithmeticError, LookupError, AttributeErro
 
 def read_config(path: PathLike) -> Settings:
     """The fields of `Preprocess` that the config specifies."""
-    text = decode_text(read_bytes(path, _JSON_BYTES)).rstrip("\0\x1a")
+    text = read_text(path, _JSON_BYTES).rstrip("\0\x1a")
     try:
         if text.lstrip().startswith("{"):
             return _from_json(json.loads(text))
