@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterator
 
 from calib.findings import Finding
+from calib.graph.outline import Tensor
 from calib.stats.histogram import INT8_MAX, Histogram
-from calib.stats.records import Tensor
 from calib.stats.statistics import Statistics
 from calib.text import counted
 

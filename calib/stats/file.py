@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from calib import limits
 from calib.errors import CalibError
 from calib.files import PathLike, reading
+from calib.graph.outline import Tensor
 from calib.npz import numpy_errors, open_npz, read_member
 from calib.outputs import STATISTICS, replacing
 from calib.stats.histogram import KEYS, LAST_MAGNITUDE, NEGATIVE, Histogram, keys_of
 from calib.stats.methods.entropy import BINS, Replay
-from calib.stats.records import Provenance, Tensor
+from calib.stats.records import Provenance
 from calib.stats.summaries import CHANNELS, KEPT, LEVELS, TONES, Summaries
 
 FORMAT = "calib-statistics"

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
+from calib.data.fingerprint import are_alike
 from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.stats.records import Part, Provenance
@@ -67,7 +68,9 @@ def added(one: Statistics, other: Statistics) -> Statistics:
     summaries = None
     if one.summaries and other.summaries and one.summaries.tensors == other.summaries.tensors:
         summaries = joined([one.summaries, other.summaries])
-    return Statistics(one.tensors, (first, second), provenance, {}, summaries)
+    # Where only one comes from a version 1 file, the other knows more about the graph.
+    tensors = one.tensors if one.fused else other.tensors
+    return Statistics(tensors, (first, second), provenance, {}, summaries)
 
 
 def warn_if_incomplete(provenance: Provenance) -> None:
@@ -113,13 +116,13 @@ def _check_alike(each: Statistics, name: str, total: Statistics, first: str) -> 
             f"{name} comes from a different model ({ours.model}, SHA-256 {ours.model_sha256[:12]}) than {first} "
             f"({theirs.model}, {theirs.model_sha256[:12]}). Run every shard on the same file."
         )
-    if ours.preprocessing != theirs.preprocessing:
+    if not are_alike(ours.preprocessing, theirs.preprocessing):
         raise CalibError(
             f"{name} has different preprocessing ({ours.preprocessing}) than {first} ({theirs.preprocessing}). "
             "Run every shard with the same options."
         )
-    if ours.references != theirs.references:
-        mine, others = ("; ".join(side.references) or "none" for side in (ours, theirs))
+    mine, others = ("; ".join(side.references) or "none" for side in (ours, theirs))
+    if not are_alike(mine, others):
         raise CalibError(
             f"{name} has different plugin references ({mine}) than {first} ({others}). "
             "Run every shard with the same plugin files."

@@ -1,20 +1,11 @@
-"""What statistics say about the graph and the data, beside the histograms."""
+"""What statistics say about the model and the data that they come from."""
 
 from dataclasses import dataclass, field
 
+from calib.graph.outline import Tensor as Tensor
+
 # An entry of `platforms` that begins so is a plugin reference of the user's.
 REFERENCE = "reference for "
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A float tensor's place in the graph. `op` is "Input" for an input; `inputs` leaves out constants."""
-
-    name: str
-    op: str
-    inputs: tuple[str, ...] = ()
-    scale_from: str | None = None
-    is_output: bool = False
 
 
 @dataclass(frozen=True)

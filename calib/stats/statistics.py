@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING
 
 from calib.errors import CalibError, notify, option
 from calib.files import PathLike
+from calib.graph.outline import Tensor, excluded_lines, find_head
 from calib.stats.file import Contents, Halves, read_statistics, write_statistics
-from calib.stats.head import find_head
 from calib.stats.histogram import Histogram
 from calib.stats.methods.entropy import Replay
 from calib.stats.methods.method import DEFAULT_P, DEFAULT_PERCENTILE, Method, scale_for
-from calib.stats.records import Provenance, Tensor
+from calib.stats.records import Provenance
 from calib.stats.summaries import Summaries
 from calib.table.header import make_header
 from calib.table.table import Table
 from calib.text import counted, notebook_html
-from calib.wildcards import matching
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,6 +65,11 @@ class Statistics:
         return tuple(find_head(self.tensors))
 
     @cached_property
+    def fused(self) -> frozenset[str]:
+        """The tensors inside TensorRT's fused kernels, whose scales it never applies."""
+        return frozenset(tensor.name for tensor in self.tensors if tensor.is_fused)
+
+    @cached_property
     def extremes(self) -> dict[str, int]:
         """For each tensor, the position in the data of a sample at which it reached its largest magnitude.
 
@@ -92,7 +96,7 @@ class Statistics:
             method: How each tensor's range is chosen.
             percentile: The percentage of magnitudes that the `percentile` method keeps within the range.
             p: The power to which the `minkowski` method raises each error.
-            exclude: Names, operators and wildcards. Those tensors get no line, and so stay in float.
+            exclude: Names of tensors or nodes, operators and wildcards. These lose their lines, and so stay in float.
             quantize_head: Whether a detector's output head gets lines. With `match_tensorrt` it always does.
             algorithm, trt_version: The calibrator and the TensorRT release that the table's header names.
 
@@ -100,7 +104,7 @@ class Statistics:
             A `Table`, which `write` saves as a TensorRT calibration cache.
         """
         header = make_header(trt_version, algorithm)
-        excluded = matching(exclude, {tensor.name: tensor.op for tensor in self.tensors})
+        excluded = excluded_lines(exclude, self.tensors)
         if len(excluded) == len(self.tensors):
             raise CalibError(
                 f"{option('exclude')} matches every tensor, which would leave the table empty. Narrow it."

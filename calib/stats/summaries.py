@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from calib.graph.outline import Tensor
 from calib.stats.histogram import Histogram
-from calib.stats.records import Tensor
 
 # A sample's levels in a tensor: how far it reaches above and below zero, and its mean magnitude.
 # A NaN or an infinity makes the levels that it touches infinite.

@@ -6,8 +6,9 @@ import pytest
 
 import calib
 from calib import CalibError, Statistics
+from tests.support import gaussian, save_model
 
-# Written by the first release. Never write these again: every later release must open them as they are.
+# Each is from the first release of its version. Never write them again: later releases must open them as they are.
 STORED = Path(__file__).parent / "stored"
 
 
@@ -24,15 +25,39 @@ def test_version_1_opens_whole():
     assert statistics.table().to_bytes() == (STORED / "version-1.cache").read_bytes()
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path):
-    (tmp_path / "c").write_bytes((STORED / "version-1.checkpoint").read_bytes())
+def test_version_2_opens_whole():
+    statistics, older = (Statistics.read(STORED / f"version-{version}.npz") for version in (2, 1))
+    assert statistics.halves == older.halves
+    assert statistics.table().to_bytes() == (STORED / "version-1.cache").read_bytes()
+    samples = np.load(STORED / "samples.npy")
+    assert statistics.extremes == {
+        "x": np.abs(samples).max(1).argmax(),
+        **dict.fromkeys("ry", samples.max(1).argmax()),
+    }
+    assert sorted(statistics.summaries.positions) == list(range(13))
+    assert older.extremes == {}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_resumes(tmp_path, version):
+    (tmp_path / "c").write_bytes((STORED / f"version-{version}.checkpoint").read_bytes())
     assert Statistics.read(tmp_path / "c").provenance.parts[0].resume_at == 12
     stream = calib.BatchStream(STORED / "samples.npy", 4)
     resumed = calib.collect(
         STORED / "model.onnx", stream, match_tensorrt=True, checkpoint=tmp_path / "c", resume=True
     )
+    assert resumed.extremes == Statistics.read(STORED / f"version-{version}.npz").extremes
     assert resumed.halves == Statistics.read(STORED / "version-1.npz").halves
     assert resumed.table().to_bytes() == (STORED / "version-1.cache").read_bytes()
+
+
+def test_the_tensors_inside_fused_kernels_are_stored(tmp_path):
+    text = "g (float[N, 4] x) => (float[N, 4] y) { product = MatMul(x, w)  y = Relu(product) }"
+    calib.collect(save_model(tmp_path / "m.onnx", text, w=gaussian(4, 4)), gaussian(3, 4)).write(
+        tmp_path / "s"
+    )
+    assert "product" in Statistics.read(tmp_path / "s").fused
+    assert "x" not in Statistics.read(tmp_path / "s").fused
 
 
 def test_writing_and_reading_lose_nothing(tmp_path):
@@ -71,10 +96,12 @@ def edited_about(**changes):
         ("counts", lambda arrays: -arrays["counts"], "count is out of range"),
         ("extremes", lambda arrays: arrays["extremes"] * 2, "contradict"),
         ("bins", lambda arrays: arrays["bins"] + 1, "wrong shape"),
+        ("levels", lambda arrays: arrays["levels"] * np.nan, "summary is out of range"),
+        ("about", edited_about(summarised=["r", "y", "z"]), "lacks its summary"),
     ],
 )
 def test_a_file_that_is_not_as_written_is_refused(tmp_path, key, edit, message):
-    arrays = dict(np.load(STORED / "version-1.npz"))
+    arrays = dict(np.load(STORED / "version-2.npz"))
     np.savez(tmp_path / "s.npz", **arrays | {key: edit(arrays)})
     with pytest.raises(CalibError, match=f"s.npz.*{message}"):
         Statistics.read(tmp_path / "s.npz")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+from calib.data.fingerprint import are_alike
 from calib.data.sample import Sample
 from calib.errors import CalibError, notify, option
 from calib.files import PathLike
@@ -57,13 +58,16 @@ class Checkpoint:
             return {
                 "model": (run.model_sha256, run.left_out),
                 "preprocessing": run.preprocessing,
-                "plugin references": run.references,
+                "plugin references": "; ".join(run.references),
                 "data": [(part.run, part.resume_at) for part in run.parts],
                 "shard": [(part.shard, part.shards) for part in run.parts],
                 f"{option('match_tensorrt')} batch size": run.replay_batch_size,
             }
 
-        if changed := [name for name, fact in facts(saved).items() if facts(now)[name] != fact]:
+        def is_same(one: object, other: object) -> bool:
+            return are_alike(one, other) if isinstance(one, str) and isinstance(other, str) else one == other
+
+        if changed := [name for name, fact in facts(saved).items() if not is_same(fact, facts(now)[name])]:
             raise CalibError(
                 f"{self._path} is the checkpoint of another run, which differs in its {' and '.join(changed)}. "
                 f"Repeat the first command exactly, or leave out {option('resume')} to start afresh."

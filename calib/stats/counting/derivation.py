@@ -4,17 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.queries import dimensions, name_of, optional
+from calib.graph.outline import Tensor
+from calib.graph.patterns.fusion import outline, pads_with_zeros
+from calib.graph.queries import argument, dimensions, name_of
 from calib.stats.histogram import Histogram, repeated
-from calib.stats.records import Tensor
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,7 @@ class Derivations:
         return histograms
 
     def tensors(self, counted: Mapping[str, Histogram]) -> tuple[Tensor, ...]:
-        names = dict.fromkeys(name for name in self.model.activations if name in counted)
-        return tuple(_describe(self.model, name, names) for name in names)
+        return outline(self.model.ir.graph, [name for name in self.model.activations if name in counted])
 
 
 def derivations_for(model: Model, *, derive: bool = True) -> Derivations:
@@ -51,24 +49,6 @@ def derivations_for(model: Model, *, derive: bool = True) -> Derivations:
     }
     names = dict.fromkeys([*(spec.name for spec in model.inputs), *wanted])
     return Derivations(model, tuple(name for name in names if name not in derived), derived)
-
-
-def _describe(model: Model, name: str, known: Mapping[str, None]) -> Tensor:
-    value = model.values[name]
-    node = value.producer()
-    if node is None:
-        return Tensor(name, "Input", is_output=value.is_graph_output())
-    sources = [name_of(each) if each else "" for each in node.inputs]
-    inherits = value.index() == 0 and _keeps_scale(node) and sources[0] in known
-    inputs = tuple(each for each in sources if each in known)
-    return Tensor(name, node.op_type, inputs, sources[0] if inherits else None, value.is_graph_output())
-
-
-def _keeps_scale(node: ir.Node) -> bool:
-    """As in TensorRT's own tables, where a Split or Slice, which may drop the large values, has its own."""
-    if operator(node) == "Pad":
-        return _pads_with_zeros(node)
-    return has_trait(node, Trait.REARRANGES | Trait.SELECTS)
 
 
 def _derivation(model: Model, value: ir.Value) -> Derivation | None:
@@ -92,26 +72,18 @@ def _derivation(model: Model, value: ir.Value) -> Derivation | None:
 
 def _clip_bounds(node: ir.Node) -> tuple[float, float] | None:
     """Only where both are stated: an absent one is the type's limit, which makes infinities finite."""
-    low, high = _argument(node, 1, "min"), _argument(node, 2, "max")
+    low, high = argument(node, 1, "min"), argument(node, 2, "max")
     if low is None or high is None or not (np.isfinite(low).all() and np.isfinite(high).all()):
         return None
     is_exact = node.outputs[0].dtype == ir.DataType.FLOAT or len(node.inputs) > 1
     return (float(np.float32(low.item())), float(np.float32(high.item()))) if is_exact else None
 
 
-def _pads_with_zeros(node: ir.Node) -> bool:
-    is_stated = "value" in node.attributes or optional(node, 2) is not None
-    fill = _argument(node, 2, "value") if is_stated else np.zeros(1)
-    return (
-        node.attributes.get_string("mode", "constant") == "constant" and fill is not None and not fill.any()
-    )
-
-
 def _added_share(node: ir.Node) -> Fraction | None:
     """The zeros that a Pad adds for each value, where that is the same for every sample."""
-    pads = _argument(node, 1, "pads")
+    pads = argument(node, 1, "pads")
     shape = dimensions(node.inputs[0]) if node.inputs[0] else None
-    if pads is None or shape is None or len(node.inputs) > 3 or not _pads_with_zeros(node):
+    if pads is None or shape is None or len(node.inputs) > 3 or not pads_with_zeros(node):
         return None
     if pads.size != 2 * len(shape) or (pads < 0).any():
         return None
@@ -121,11 +93,3 @@ def _added_share(node: ir.Node) -> Fraction | None:
             return None
         growth *= 1 + Fraction(added, size or 1)
     return growth - 1
-
-
-def _argument(node: ir.Node, position: int, attribute: str) -> NDArray[Any] | None:
-    """A constant that is an attribute in old opsets, and an input in newer ones."""
-    if attribute in node.attributes:
-        return np.asarray(node.attributes[attribute].value)
-    value = optional(node, position)
-    return None if value is None or value.const_value is None else value.const_value.numpy()

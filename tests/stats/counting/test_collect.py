@@ -13,7 +13,7 @@ import calib
 from calib import CalibError
 from calib.graph.load import load_model
 from calib.graph.ort_runner import OrtRunner
-from calib.stats.concerns import concerns
+from calib.stats.checks import check
 from calib.stats.counting import watcher
 from calib.stats.counting.derivation import derivations_for
 from calib.stats.histogram import Histogram
@@ -156,7 +156,7 @@ def test_a_float64_batch_is_cast(model, samples):
 def test_four_samples_count_in_a_batch_of_eight_and_are_called_few(model, samples):
     statistics = calib.collect(model, calib.BatchStream(samples[:4], batch_size=8))
     assert (statistics.samples, statistics.histograms["y"].total) == (4, 20)
-    assert concerns(statistics)[0].message.startswith("Only 4 samples")
+    assert check(statistics)[0].message.startswith("Only 4 samples")
 
 
 def test_six_samples_count_once_in_a_model_fixed_at_four(tmp_path, model, samples):

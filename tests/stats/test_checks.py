@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import calib
-from calib.stats.concerns import concerns
-from calib.stats.methods.method import METHODS, Method
-from calib.stats.settling import settling
+from calib.stats.checks import check
+from calib.stats.methods.method import METHODS
 from tests.support import gaussian, save_model
 
 
@@ -26,27 +25,26 @@ def test_a_mask_gives_a_finite_table_and_a_warning(attention, fill, match_tensor
     statistics = calib.collect(attention, stream, match_tensorrt=match_tensorrt)
     for method in METHODS:
         assert all(0 < scale * 127 < np.finfo(np.float32).max for scale in statistics.table(method).values())
-    assert [(each.rule, each.tensor) for each in concerns(statistics)] == [
+    assert [(each.rule, each.tensor) for each in check(statistics)] == [
         ("mask", "mask"),
         ("mask", "masked"),
     ]
-    assert concerns(statistics)[1].in_float == ("masked",)
 
 
 def test_a_tensor_that_is_always_zero_gets_a_positive_scale_and_is_named(attention):
     statistics = calib.collect(attention, {"scores": gaussian(100, 16) * 1e4, "mask": np.zeros((100, 16))})
     assert statistics.table()["mask"] == np.float32(1) / np.float32(127)
-    assert [(each.rule, each.tensor) for each in concerns(statistics)] == [("all-zero", "mask")]
+    assert [(each.rule, each.tensor) for each in check(statistics)] == [("all-zero", "mask")]
 
 
 def test_nan_inside_the_model_is_named(tmp_path):
     model = save_model(tmp_path / "m.onnx", "g (float[N, 4] x) => (float[N, 4] y) { y = Sqrt(x) }")
-    assert [(each.rule, each.tensor) for each in concerns(calib.collect(model, gaussian(100, 4)))] == [
+    assert [(each.rule, each.tensor) for each in check(calib.collect(model, gaussian(100, 4)))] == [
         ("non-finite", "y")
     ]
 
 
-def test_boxes_joined_with_scores_are_flagged_with_the_exclusion_that_fixes_it(tmp_path):
+def test_boxes_joined_with_scores_are_flagged_unless_they_stay_in_float(tmp_path):
     text = """g (float[N, 4, 9] x) => (float[N, 9, 8] output) {
         scores = Sigmoid(x)
         boxes = Mul(scores, side)
@@ -56,18 +54,11 @@ def test_boxes_joined_with_scores_are_flagged_with_the_exclusion_that_fixes_it(t
     statistics = calib.collect(
         save_model(tmp_path / "m.onnx", text, side=np.float32(640)), gaussian(100, 4, 9)
     )
-    (concern,) = concerns(statistics)
-    assert "would round every score in 'scores' to zero" in concern.message
-    fixed = statistics.table(exclude=concern.in_float)
-    assert list(fixed) == ["x"]
-    assert concerns(statistics, fixed) == []
+    (finding,) = check(statistics)
+    assert "would round every score in 'scores' to zero" in finding.message
+    assert check(statistics, statistics.table(exclude="joined")) == []
 
 
-def test_a_rare_value_leaves_its_tensor_unsettled(attention):
-    rare = gaussian(200, 16)
-    rare[7, 0] = 40
-    statistics = calib.collect(attention, {"scores": np.sign(gaussian(200, 16)), "mask": rare})
-    halves = settling(statistics, Method("minmax"))
-    assert halves.unsettled[:2] == ["mask", "masked"]
-    assert halves.gaps["scores"] == 0
-    assert settling(calib.collect(attention, {"scores": rare[:1], "mask": rare[:1]}), Method()) is None
+def test_a_handful_of_samples_is_too_few(attention):
+    statistics = calib.collect(attention, {"scores": gaussian(9, 16), "mask": gaussian(9, 16)})
+    assert [(each.rule, each.tensor) for each in check(statistics)] == [("few-samples", None)]
