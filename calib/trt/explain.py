@@ -1,32 +1,25 @@
 """Explains an engine: the precision of its multiply-adds, its fused attention, and what may make it slow."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import onnx_ir as ir
-
-from calib.audit.formatting import percent
+from calib.audit.formatting import decimal, percent
 from calib.audit.names import shortened
-from calib.audit.rules.attention import unfused_because
-from calib.audit.rules.graph import layer_name
-from calib.audit.rules.support import private_qdq
 from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.findings import Finding
-from calib.graph.cost import multiply_add_count, sized_by
-from calib.graph.edits import Editor
+from calib.graph.cost import multiply_adds
 from calib.graph.load import load_model
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait, operator
-from calib.graph.ort_runner import OrtRunner
+from calib.graph.operators import operator
 from calib.graph.patterns.attention import find_attention
-from calib.graph.queries import dimensions, name_of
+from calib.graph.qdq import private_qdq
+from calib.graph.queries import layer_name
 from calib.outputs import REPORT, check_outputs
 from calib.quantize.plan.read_qdq import read_qdq
 from calib.quantize.plan.spec import INT8
+from calib.quantize.plan.speed import unfused_because
 from calib.report.page import write_page
 from calib.table.table import Table
 from calib.table.targets import Release
@@ -42,7 +35,7 @@ from calib.trt.kernels import (
     read_kernels,
 )
 from calib.trt.plan import Route, fitting_table, float_layers
-from calib.trt.shapes import Shape, ShapeOptions, ShapeRange, Shapes
+from calib.trt.shapes import ShapeOptions, ShapeRange, Shapes, usual_feeds
 
 # The share of the multiply-adds, or of the time, from which a finding is a warning.
 _NOTABLE = 0.1
@@ -100,7 +93,7 @@ class Explanation:
         if (comparison := self.comparison) is not None:
             return (
                 f"The engine is {comparison.speedup:.2f} times as fast as its {comparison.baseline_precision.upper()} "
-                f"baseline: their kernels take {comparison.ms:.3g} ms and {comparison.baseline_ms:.3g} ms."
+                f"baseline: their kernels take {decimal(comparison.ms)} ms and {decimal(comparison.baseline_ms)} ms."
             )
         if (built := self.built) is not None:
             return f"Wrote {self.name} ({built.size / 1e6:.1f} MB) with {built.release}, from {_ORIGINS[built.route]}."
@@ -241,8 +234,8 @@ def explain(
 ) -> Explanation:
     index = KernelIndex(kernels, [layer_name(node) for node in model.ir.graph])
     layers = [
-        LayerCost(layer, index.precision_of(layer), count)
-        for layer, count in multiply_adds(model, ranges).items()
+        LayerCost(layer_name(node), index.precision_of(layer_name(node)), count)
+        for node, count in multiply_adds(model, usual_feeds(model, ranges)).items()
     ]
     quantized = (
         model.has_qdq or bool(private_qdq(model)) or any(each.precision in QUANTIZED for each in kernels)
@@ -313,7 +306,7 @@ def _check_speed(engine: Explanation) -> Iterator[Finding]:
     if slower := comparison.slower:
         lost = sum(layer.ms - layer.baseline_ms for layer in slower)
         remedy = (
-            f"Try leaving {some(comparison.exclude, 3)} in float, with {option('exclude')} of run or tune."
+            f"Try leaving {some(comparison.exclude, 3)} in float, by quantizing again with {option('exclude')}."
             if comparison.exclude
             else "In float they would need reformats that cost as much as they lose, so leave them."
         )
@@ -321,7 +314,7 @@ def _check_speed(engine: Explanation) -> Iterator[Finding]:
             "slower-layers",
             "warning" if lost >= _NOTABLE * comparison.ms else "info",
             None,
-            f"Against the baseline, {lost:.3g} ms are lost in {counted(len(slower), 'layer')}.",
+            f"Against the baseline, the engine loses {lost:.2g} ms in {counted(len(slower), 'layer')}.",
             remedy,
         )
 
@@ -427,47 +420,3 @@ def _kernels_run(engine: Explanation, kernels: Sequence[Kernel]) -> str:
     return (
         f"{len(kernels):,} of {counted(len(engine.kernels), 'kernel')}{time} run{'s' * (len(kernels) == 1)}"
     )
-
-
-def multiply_adds(model: Model, ranges: Mapping[str, ShapeRange]) -> dict[str, int | None]:
-    """Each weighted layer's count at the usual shapes of `ranges`, or None where its shapes cannot be known."""
-    layers = [
-        node for node in model.ir.graph.all_nodes() if has_trait(node, Trait.LAYER | Trait.OPAQUE_LAYER)
-    ]
-    nodes = [node for node in layers if has_trait(node, Trait.LAYER) or operator(node) == "Attention"]
-    tensors = [value for node in nodes for value in sized_by(node) if value.graph is model.ir.graph]
-    stated = {name_of(value): dimensions(value) for value in tensors}
-    # If the model cannot run, a dynamic first axis is taken for the batch, which scales all layers alike.
-    shapes = {
-        name: tuple(size or 1 for size in shape)
-        for name, shape in stated.items()
-        if shape is not None and None not in shape[1:]
-    }
-    if any(shape is None or None in shape for shape in stated.values()):
-        with suppress(CalibError):
-            shapes |= _shapes_in_a_run(model, [name for name in stated if name not in model.blocked], ranges)
-    counts: dict[str, int | None] = dict.fromkeys(map(layer_name, layers))
-    for node in nodes:
-        if all(found := [shapes.get(name_of(value), ()) for value in sized_by(node)]):
-            counts[layer_name(node)] = multiply_add_count(node, *found)
-    return counts
-
-
-def _shapes_in_a_run(model: Model, names: list[str], ranges: Mapping[str, ShapeRange]) -> dict[str, Shape]:
-    """Shape inference loses track in a transformer's Reshapes, so the model runs once, on ones."""
-    feeds = {}
-    for spec in model.inputs:
-        given, declared = ranges.get(spec.name), spec.shape or ()
-        if given is not None and given.are_values:
-            feeds[spec.name] = np.array(given.usual, spec.dtype).reshape([-1] * len(declared))
-        elif given is not None or None not in declared[1:]:
-            feeds[spec.name] = np.ones(given.usual if given else [size or 1 for size in declared], spec.dtype)
-        else:
-            return {}
-    probe = model.copy_ir()
-    editor, values = Editor(probe.graph), ir.convenience.create_value_mapping(probe.graph)
-    nodes = {name: editor.make_node("Shape", [values[name]], "shape") for name in names}
-    probe.graph.extend(nodes.values())
-    outputs = {name: name_of(node.outputs[0]) for name, node in nodes.items()}
-    results = OrtRunner(model.with_graph(probe), list(outputs.values()), optimise=False)(feeds)
-    return {name: tuple(results[output].tolist()) for name, output in outputs.items()}

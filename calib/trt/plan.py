@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from calib.audit.rules import support
+from calib.audit.rules.support import check_release, features_of
 from calib.errors import CalibError, notify, option, warn
 from calib.files import PathLike
 from calib.graph.load import load_model
 from calib.graph.model import Model
 from calib.graph.patterns.layers import find_layers
+from calib.graph.qdq import refuse_private_qdq
+from calib.quantize.fit import require_fit, warn_of_erased_scores
 from calib.quantize.plan.cache import place_as_cache
 from calib.quantize.plan.placement import place
 from calib.quantize.plan.read_qdq import read_qdq
-from calib.quantize.reuse import check_reusable, warn_of_erased_scores
 from calib.runtime.tensorrt.network import names_to_pin
 from calib.table.table import Table, as_table, origin_of
 from calib.table.targets import FP8_COMPUTE_CAPABILITY, Feature, Release
@@ -88,7 +89,7 @@ class BuildPlan:
     def route(self) -> Route:
         if self.table is not None:
             return Route.EXPORT if self.settings.typed else Route.CACHE
-        converts = self.settings.fp16 and self.settings.typed and not support.uses_float16(self.model)
+        converts = self.settings.fp16 and self.settings.typed and not self.model.has_float16
         return Route.FLOAT16 if converts else Route.DIRECT
 
     @property
@@ -104,12 +105,12 @@ def plan_build(
     model = load_model(model_path)
     table = None if table is None else fitting_table(model, table)
     if table is None and asked.int8 and not model.has_qdq:
-        support.refuse_private_qdq(model, f"Drop {option('int8')}.")
+        refuse_private_qdq(model, f"Drop {option('int8')}.")
         raise CalibError(
             f"{model.name} has no Q/DQ nodes, so {option('int8')} needs a table. "
             "Make one with `calib run`, and name it after the model."
         )
-    features = support.features_of(model)
+    features = features_of(model)
     # FP8 convolutions need a strongly typed network, and no other may mix INT8 with FP8.
     typed = not release.takes_tables or Feature.FP8 in features
     pinned = () if table is None else float_layers(model, table, as_cache=not typed)
@@ -119,7 +120,7 @@ def plan_build(
         asked,
         int8=table is not None or Feature.QDQ in features,
         # Without the flag, TensorRT 8 to 10 refuse a float16 model or run it in FP32.
-        fp16=fp16 or support.uses_float16(model),
+        fp16=fp16 or model.has_float16,
         typed=typed,
         pinned=pinned,
     )
@@ -140,8 +141,8 @@ def fitting_table(model: Model, given: Table | PathLike) -> Table:
     remedy = f"Drop {origin_of(table).source or 'the table'}, or give the float model."
     if model.has_qdq:
         raise CalibError(f"{model.name} has Q/DQ nodes, with which TensorRT ignores a table. {remedy}")
-    support.refuse_private_qdq(model, remedy)
-    check_reusable(table, model, "Make one for this model with `calib run`.")
+    refuse_private_qdq(model, remedy)
+    require_fit(model, table)
     return table
 
 
@@ -170,7 +171,7 @@ def _check_target(plan: BuildPlan, features: set[Feature]) -> None:
         raise CalibError(
             "DLA computes only in INT8 and FP16, and this build has layers in float. Allow FP16."
         )
-    for finding in support.check_release(plan.model, release, dla):
+    for finding in check_release(plan.model, release, dla):
         warn(f"{name}: {finding.message} {finding.remedy}")
     for cause, remedy in release.refusals(_kernels_needed(plan, fp8)):
         warn(f"{name}: {cause} {remedy}")

@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from calib.errors import CalibError, did_you_mean, notify, option
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
 from calib.text import counted, some
-
-if TYPE_CHECKING:
-    from calib.graph.model import Model
 
 Shape = tuple[int, ...]
 # As trtexec writes them, `images:1x3x640x640,sizes:1x2`, or by name. A model's only input needs no name.
@@ -64,7 +64,7 @@ class ShapeOptions:
                     )
         return ranges
 
-    def ranges_for(self, model: "Model") -> dict[str, ShapeRange]:
+    def ranges_for(self, model: Model) -> dict[str, ShapeRange]:
         """Like `ranges`, without the parser: a small integer input that is given values is taken for a shape tensor."""
         inputs = {
             spec.name: tuple(DYNAMIC if size is None else size for size in spec.shape or ())
@@ -76,6 +76,17 @@ class ShapeOptions:
 
     def _parsed(self, inputs: Mapping[str, Shape]) -> list[dict[str, Shape]]:
         return [_parse(given, inputs) for given in (self.smallest, self.usual, self.largest)]
+
+
+def usual_feeds(model: Model, ranges: Mapping[str, ShapeRange]) -> Feeds:
+    """Inputs of ones, at the shapes for which the engine is optimised."""
+    return {
+        spec.name: np.array(given.usual, spec.dtype).reshape([-1] * len(spec.shape or ()))
+        if given.are_values
+        else np.ones(given.usual, spec.dtype)
+        for spec in model.inputs
+        if (given := ranges.get(spec.name))
+    }
 
 
 def format_shape(shape: Shape) -> str:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from calib.audit.rules.graph import wrapped_layers
 from calib.errors import CalibError, notify, option, warn
 from calib.files import PathLike, read_bytes
 from calib.outputs import ENGINE, QUANTIZED_MODEL, check_outputs
+from calib.quantize.parser_lines import wrapped_layers
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.network import DYNAMIC_ENTRY
 from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
@@ -121,9 +121,9 @@ def _baseline_plan(plan: BuildPlan, baseline: PathLike | None) -> BuildPlan | No
         return given
     if not plan.settings.int8:
         return None
-    same = replace(plan, table=None, settings=settings)
-    if plan.table is not None and same.route is Route.DIRECT:
-        return same
+    if plan.table is not None:
+        # Where no flag sets the precision, an export with every layer excluded gives the float16 model.
+        return replace(plan, table=plan.table if settings.typed else None, settings=settings)
     notify(f"For an FP16 engine to compare with, give {option('baseline')} {wanted}.", expected=True)
     return None
 
@@ -172,8 +172,8 @@ def _inputs(plan: BuildPlan, engine: str) -> tuple[str, str | None, list[str]]:
     origin = origin_of(table)
     if plan.route is Route.EXPORT:
         exported = _exported(engine)
-        fp16 = ["--fp16"] if plan.settings.fp16 else []
-        return exported, None, ["calib", "export", model, origin.source, "-o", exported, *fp16]
+        flags = ["--fp16"] * bool(plan.settings.fp16) + ["--exclude", "*"] * (not plan.settings.int8)
+        return exported, None, ["calib", "export", model, origin.source, "-o", exported, *flags]
     if layers := wrapped_layers(table, plan.model):
         warn(
             f"{origin.source} has no scales for the tensors that the parser adds around {some(layers, 3)}, so "
@@ -220,7 +220,7 @@ def _library_flag(release: Release, path: PathLike) -> str:
 
 
 def _exported(engine: str) -> str:
-    return f"{engine}.qdq.onnx"
+    return f"{engine}.onnx"
 
 
 def _layer_info(engine: str) -> str:

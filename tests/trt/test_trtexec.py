@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import calib
+from calib.graph.load import load_model
 from tests.support import gaussian
 from tests.trt.qdq_models import FP8, attention, convolution, qdq_model
 
@@ -56,11 +57,11 @@ def options(model="m.onnx", table=None, **more):
         ),
         (
             "--trt-version 11.4 --fp16",
-            f"trtexec --onnx=m.engine.qdq.onnx --saveEngine=m.engine {SHAPES} {EXPORTS}",
+            f"trtexec --onnx=m.engine.onnx --saveEngine=m.engine {SHAPES} {EXPORTS}",
         ),
         (
             "--arch sm_89",
-            f"tensorrt_rtx --onnx=m.engine.qdq.onnx --saveEngine=m.engine --computeCapabilities=89 {SHAPES} {EXPORTS}",
+            f"tensorrt_rtx --onnx=m.engine.onnx --saveEngine=m.engine --computeCapabilities=89 {SHAPES} {EXPORTS}",
         ),
     ],
 )
@@ -110,6 +111,14 @@ def test_both_engines_are_built_alike_and_the_last_command_reads_their_files(bui
         ),
         *("--shapes", "x:4x16x8x8"),
     ]
+
+
+def test_tensorrt_11_gets_a_float16_model_for_its_baseline(cli, files):
+    line = calib.build_commands("m.onnx", "m.cache", output="m.engine", trt_version="11.1").baseline_command
+    preparation, last = line.split(" && ")
+    assert cli(*shlex.split(preparation)[1:]).code == 0
+    model = load_model(in_a_shell(last)[1][0]["--onnx"])
+    assert (model.has_float16, model.has_qdq) == (True, False)
 
 
 def test_a_qdq_model_s_baseline_is_its_float_model(cli, files):
