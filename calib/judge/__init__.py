@@ -1,1 +1,1 @@
-"""The accuracy of a quantized model against the float one, for each task."""
+"""Says whether a quantized model is good: a judge for every output, of which the worst decides."""

@@ -1,104 +1,109 @@
-"""Accuracy gates for CI. A gate with nothing to measure is an error, never a pass."""
+"""Accuracy gates for CI. A gate that cannot be missed, or has nothing to measure, is an error and never a pass."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 
-Figures = Mapping[str, Any]
+if TYPE_CHECKING:
+    from calib.judge.evaluation import Evaluation
 
 _ROUNDING = 1e-12
+# A check's loss is about the points of accuracy that go with it, but only to within this factor.
+_POINTS_PER_LOSS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gates:
+    """Without labels or a metric, `max_drop` limits the share of the float model's answers that change."""
+
     max_drop: float | None = None
     min_agreement: float | None = None
     min_cosine: float | None = None
     min_sqnr: float | None = None
 
     def __post_init__(self) -> None:
-        for flag, limit in (("--min-agreement", self.min_agreement), ("--min-cosine", self.min_cosine)):
-            if limit is not None and not 0 <= limit <= 1:
-                raise CalibError(f"{flag} is {limit:g}. Give a fraction, such as 0.98.")
+        for name, limit in (("min_agreement", self.min_agreement), ("min_cosine", self.min_cosine)):
+            if limit is not None and not 0 < limit <= 1:
+                raise CalibError(f"{option(name)} is {limit:g}. Give a fraction above 0, such as 0.98.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
-            raise CalibError(f"--min-sqnr is {self.min_sqnr:g}. Give a number of decibels, such as 20.")
+            raise CalibError(f"{option('min_sqnr')} is {self.min_sqnr:g}. Give a number of decibels, such as 20.")
+        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
+            raise CalibError(f"{option('max_drop')} is {self.max_drop:g}. Give a fraction, such as 0.01 for one point.")
 
     def __bool__(self) -> bool:
         return any(limit is not None for limit in astuple(self))
 
-    def missed(self, figures: Figures) -> list[str]:
-        """A sentence for each gate that one model's figures miss."""
-        if self:
-            self._check_measurable(figures)
-        return [f"{figures['name']}: {line}" for line in self._missed(figures)]
+    def sentences(self) -> list[str]:
+        """The gates, for a reader."""
+        wordings = ("a drop of at most {:g}", "an agreement of at least {:g}", "a cosine of at least {:g}")
+        limits = zip((*wordings, "an SQNR of at least {:g} dB"), astuple(self), strict=True)
+        return [words.format(limit) for words, limit in limits if limit is not None]
 
-    def _missed(self, figures: Figures) -> Iterator[str]:
+    def check_limits(self, *, has_metric: bool) -> None:
+        """Only a metric has units in which a drop of 1 is not everything."""
+        if self.max_drop is not None and self.max_drop >= 1 and not has_metric:
+            raise CalibError(
+                f"{option('max_drop')} is {self.max_drop:g}, which allows any loss. "
+                "Give a fraction, such as 0.01 for one point."
+            )
+
+    def check(self, evaluation: "Evaluation", *, needs_labels: bool = False) -> None:
+        """Refuse a gate that has nothing to measure. The float model's evaluation against itself will do."""
+        self.check_limits(has_metric=any(not each.outputs for each in evaluation.judgements))
+        if self and evaluation.blank:
+            raise CalibError(f"A gate has nothing to measure. {evaluation.blank} Check the data and the preprocessing.")
+        if self.min_agreement is not None and evaluation.agreement is None:
+            raise CalibError(
+                f"{option('min_agreement')} has nothing to measure: the float model gives no classes, detections or "
+                f"neighbours. Set {option('task')}, or use {option('min_sqnr')}."
+            )
+        if self.min_sqnr is not None and math.isnan(evaluation.sqnr_db):
+            raise CalibError(
+                f"{option('min_sqnr')} has nothing to measure: no output holds floats. Use {option('min_agreement')}."
+            )
+        if self.max_drop is None or evaluation.drop is not None:
+            return
+        if evaluation.unfit_labels:
+            raise CalibError(f"{option('max_drop')} cannot be measured with these labels. {evaluation.unfit_labels}")
+        if needs_labels or evaluation.drop_against_float is None:
+            other = option("min_sqnr" if evaluation.agreement is None else "min_agreement")
+            raise CalibError(
+                f"{option('max_drop')} has no accuracy to measure. "
+                f"Give {option('labels')} or {option('metric')}, or use {other}."
+            )
+
+    def missed(self, evaluation: "Evaluation") -> list[str]:
+        """A sentence for each gate that is missed."""
+        self.check(evaluation)
+        return list(self._missed(evaluation))
+
+    def _missed(self, evaluation: "Evaluation") -> Iterator[str]:
         # Each comparison is negated, so that NaN fails.
-        if self.max_drop is not None and not figures["drop"] <= self.max_drop + _ROUNDING:
-            yield f"the drop is {figures['drop']:.4g}, above --max-drop {self.max_drop:g}."
-        cosine = figures.get("cosine", min((each["cosine"] for each in figures["outputs"]), default=math.nan))
-        for flag, least, words, value in (
-            ("--min-agreement", self.min_agreement, "agreement is {:.4g}", figures["agreement"]),
-            ("--min-cosine", self.min_cosine, "cosine is {:.6g}", cosine),
-            ("--min-sqnr", self.min_sqnr, "SQNR is {:.4g} dB", figures["sqnr_db"]),
+        if self.max_drop is not None:
+            drop = evaluation.drop_against_float if evaluation.drop is None else evaluation.drop
+            if drop is None or not drop <= self.max_drop + _ROUNDING:
+                yield f"the drop is {drop:.4g}, above {option('max_drop')} {self.max_drop:g}."
+            else:
+                yield from _unseen(evaluation, "max_drop", self.max_drop)
+        for name, least, words, value in (
+            ("min_agreement", self.min_agreement, "agreement is {:.4g}", evaluation.agreement),
+            ("min_cosine", self.min_cosine, "cosine is {:.6g}", evaluation.cosine),
+            ("min_sqnr", self.min_sqnr, "SQNR is {:.4g} dB", evaluation.sqnr_db),
         ):
-            if least is not None and not value >= least:
-                yield f"the {words.format(value)}, below {flag} {least:g}."
-
-    def _check_measurable(self, figures: Figures) -> None:
-        if is_all_float(figures):
-            raise CalibError(
-                f"{figures['name']} puts no layer in INT8, so a gate has nothing to measure. Check it with calib lint."
-            )
-        if figures.get("detections_fp32") == 0 and "drop" not in figures:
-            raise CalibError(
-                f"The float model finds nothing in outputs read as {figures['layout']}, so a gate has nothing to "
-                "measure. Check the preprocessing and --confidence, or read them with --decode FILE.py:FUNCTION."
-            )
-        if is_blank(figures):
-            raise CalibError(
-                "The float model's outputs are zero or empty on every sample, so a gate has nothing to measure. "
-                "Check the data and the preprocessing."
-            )
-        if figures.get("top1_fp32") == 0 and "metric_fp32" not in figures:
-            raise CalibError(
-                "The float model gets no label right, so a gate has nothing to measure. "
-                "Check the preprocessing, and that the labels count from 0."
-            )
-        if self.min_agreement is not None and figures["agreement"] is None:
-            raise CalibError(
-                "--min-agreement has nothing to measure: FP32 gave no classes, detections or neighbours. "
-                "Check --task, or use --min-sqnr."
-            )
-        if self.max_drop is not None and figures.get("drop") is None:
-            raise CalibError(
-                "--max-drop has no accuracy to measure. Pass --labels or --metric, or use --min-agreement."
-            )
+            if least is None or value is None:
+                continue
+            if not value >= least:
+                yield f"the {words.format(value)}, below {option(name)} {least:g}."
+            else:
+                yield from _unseen(evaluation, name, 10 ** (-least / 20) if name == "min_sqnr" else 1 - least)
 
 
-def drop_of(figures: Figures) -> float | None:
-    """The loss of accuracy. With no labels or metric, the float model's answers stand in for them."""
-    kept = figures.get("map_agreement", figures["agreement"])
-    return figures.get("drop", None if kept is None else 1 - kept)
-
-
-def is_blank(figures: Figures) -> bool:
-    """Whether the float outputs hold no signal, and no metric of the user's scores them instead."""
-    return math.isnan(figures["sqnr_db"]) and "metric_fp32" not in figures
-
-
-def layer_counts(figures: Figures) -> dict[str, int]:
-    """How many layers run in each precision. An engine's figures have none."""
-    keys = (key for key in figures if key.startswith("layers_") and key != "layers_float")
-    return {key.removeprefix("layers_"): figures[key] or 0 for key in keys}
-
-
-def quantized_layers(figures: Figures) -> int:
-    return sum(count for name, count in layer_counts(figures).items() if name not in ("fp16", "fp32"))
-
-
-def is_all_float(figures: Figures) -> bool:
-    return bool(figures["layers_float"]) and not quantized_layers(figures)
+def _unseen(evaluation: "Evaluation", gate: str, allowed: float) -> Iterator[str]:
+    """A gate's figure can hold while the model is broken: mAP sees neither the scores' level nor the masks."""
+    worst = max(evaluation.checks, key=lambda check: check.severity)
+    is_far_worse = gate in ("max_drop", "min_agreement") and worst.loss * _POINTS_PER_LOSS > 100 * allowed
+    if worst.grade == "poor" and (is_far_worse or (worst.is_ruin and allowed < 0.5)):
+        yield f"{option(gate)} is met only by a figure that does not see the harm. {worst.evidence}"

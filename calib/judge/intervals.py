@@ -1,8 +1,7 @@
 """95% confidence intervals for figures of samples."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,10 +9,6 @@ _Z = 1.959964
 _RESAMPLES = 200
 
 Interval = tuple[float, float]
-
-
-def share(key: str, hits: int, total: int) -> dict[str, Any]:
-    return {key: hits / total if total else None, f"{key}_interval": share_interval(hits, total)}
 
 
 def share_interval(hits: int, total: int) -> Interval:
@@ -33,6 +28,11 @@ def drop_interval(lost: int, won: int, total: int) -> Interval:
     down, up = (lost + 1) / (total + 2), (won + 1) / (total + 2)
     reach = _Z * math.sqrt((down + up - (down - up) ** 2) / (total + 2))
     return max(-1.0, down - up - reach), min(1.0, down - up + reach)
+
+
+def least_mean(values: Sequence[float]) -> float:
+    """The lower end of the interval of a mean."""
+    return float(np.mean(values) - _Z * np.std(values) / math.sqrt(max(1, len(values) - 1)))
 
 
 def bootstrap_interval(figure: Callable[[np.ndarray], float], total: int) -> Interval:

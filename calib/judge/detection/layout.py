@@ -1,14 +1,18 @@
-"""The interface of a detector's output layout, and the checks by which layouts are recognised."""
+"""How a detector lays out its outputs, the checks by which layouts are recognised, and the user's own layout."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from calib.errors import CalibError
 from calib.graph.inputs import Feeds
-from calib.judge.boxes import Boxes, candidates
+from calib.judge.detection.boxes import Boxes, candidates, ranked
+from calib.usercode import FAILURES, describe_failure
 
 # Height and width, in pixels.
 Size = tuple[int, int]
@@ -16,12 +20,17 @@ Size = tuple[int, int]
 Example = tuple[Feeds, Size]
 # Corners [anchors, 4] in the input's pixels, and scores [anchors, classes].
 Anchors = tuple[np.ndarray, np.ndarray]
+Decode = Callable[[Feeds, Size], Sequence[Any]]
 
 # A head with more rows than this has one for each anchor, not for each query or detection.
 MAX_QUERIES = 1000
 # The usual three levels first; then with P6, with P2, with both, with P7, and the two of tiny models.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (8, 16, 32, 64, 128), (16, 32))
 _SLACK = 1e-3
+_CONTRACT = (
+    "It is called as decode(outputs, (height, width)), and returns corners [K, 4] in the input's pixels, "
+    "then either scores [K, classes], or scores [K] and classes [K]."
+)
 
 
 class Layout(ABC):
@@ -29,6 +38,11 @@ class Layout(ABC):
 
     name: str
     needs_nms: bool
+
+    @property
+    @abstractmethod
+    def reads(self) -> tuple[str, ...]:
+        """The outputs that it accounts for."""
 
     @abstractmethod
     def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
@@ -46,10 +60,37 @@ class ScoredRows(Layout):
     def rows(self, outputs: Feeds, size: Size) -> Anchors: ...
 
     def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
-        return candidates(*self.rows(outputs, size), confidence)
+        return candidates(*self.rows(outputs, size), confidence, self.extras(outputs))
+
+    def extras(self, outputs: Feeds) -> np.ndarray | None:
+        return None
 
     def anchors(self, outputs: Feeds, size: Size) -> Anchors | None:
         return self.rows(outputs, size) if self.needs_nms else None
+
+
+@dataclass(frozen=True)
+class UserLayout(Layout):
+    """`outputs` are those that the function is given."""
+
+    function: Decode
+    outputs: tuple[str, ...]
+    needs_nms: bool
+    name: str = "--decode"
+
+    @classmethod
+    def of(cls, function: Decode, example: Example) -> "UserLayout":
+        return cls(function, tuple(example[0]), needs_nms=len(_decoded(function, *example)) == 2)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.outputs
+
+    def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
+        corners, scores, *classes = _decoded(self.function, {name: outputs[name] for name in self.outputs}, size)
+        if classes:
+            return ranked(corners, classes[0], scores, confidence)
+        return candidates(corners, scores, confidence)
 
 
 def matrix(array: np.ndarray) -> np.ndarray | None:
@@ -114,3 +155,22 @@ def are_fractions(boxes: np.ndarray) -> bool:
 
 def in_pixels(fractions: np.ndarray, size: Size) -> np.ndarray:
     return fractions * np.array(size[::-1] * 2, np.float32)
+
+
+def _decoded(function: Decode, outputs: Feeds, size: Size) -> list[np.ndarray]:
+    try:
+        # Copies, since decoding in place is common, and the float outputs are read again.
+        returned = function({name: array.copy() for name, array in outputs.items()}, size)
+        arrays = [np.asarray(each, np.float32) for each in returned]
+    except FAILURES as error:
+        raise CalibError(f"The decode function failed: {describe_failure(error)}. {_CONTRACT}") from error
+    if arrays and not arrays[0].size:
+        arrays[0] = arrays[0].reshape(0, 4)
+    match [each.shape for each in arrays]:
+        case [(boxes, 4), (rows, _)] if boxes == rows:
+            return arrays
+        case [(boxes, 4), (scores,), (classes,)] if boxes == scores == classes:
+            return arrays
+        case shapes:
+            given = ", ".join(str(list(shape)) for shape in shapes[:4]) or "nothing"
+            raise CalibError(f"The decode function returned {given}. {_CONTRACT}")

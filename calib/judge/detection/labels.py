@@ -3,42 +3,52 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from calib.errors import CalibError
 from calib.files import decode_text, read_bytes, text_lines
-from calib.judge.average_precision import GroundTruth
-from calib.judge.boxes import Boxes, from_centres, iou
-from calib.judge.layouts.layout import Size
+from calib.judge.detection.average_precision import GroundTruth
+from calib.judge.detection.boxes import Boxes, from_centres, iou
+from calib.judge.detection.layout import Size
 
 NOTHING = Boxes(np.zeros((0, 4)), np.zeros(0, int), np.zeros(0))
 
+# COCO's ids run to 90 with these gaps. DETR answers with the id, and YOLO's labels count the 80 that are left.
+_COCO_IDS = np.setdiff1d(np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83])
 
+Numbered = tuple[Sequence[GroundTruth], Mapping[int, str]]
+
+
+@dataclass(frozen=True)
 class YoloLabels:
-    """`file_of` says where the label file of an image would be."""
+    """`file_of` says where the label file of an image would be. `keypoints` is how many values follow a pose's box."""
 
+    path: Path
+    file_of: Callable[[str], Path | None] | None = None
+    keypoints: int | None = None
+    are_rotated: bool = False
     remedy = "Name each label file after its image, with .txt."
-
-    def __init__(self, path: Path, file_of: Callable[[str], Path | None] | None = None) -> None:
-        self.path, self._file_of = path, file_of or self._search
 
     def of(self, image: str, size: Size) -> tuple[GroundTruth, Size] | None:
         """The image's objects, in pixels of the size that comes with them. None if it has no entry."""
-        path = self._file_of(image)
+        path = (self.file_of or self._search)(image)
         if path is None or not path.is_file():
             return None
-        return GroundTruth.of(read_labels(path).moved(np.flip(size), np.zeros(2))), size
+        boxes = read_labels(path, self.keypoints, are_rotated=self.are_rotated)
+        return GroundTruth.of(boxes.moved(np.flip(size), np.zeros(2))), size
 
-    def numbered(
-        self, truths: Sequence[GroundTruth], found: Sequence[Boxes]
-    ) -> tuple[Sequence[GroundTruth], dict[int, str]]:
+    def numbered(self, truths: Sequence[GroundTruth], found: Sequence[Boxes], names: Mapping[int, str]) -> Numbered:
         """The objects under the model's own class numbers, and the names of those."""
-        return truths, {}
+        if any((truth.boxes.classes >= len(_COCO_IDS)).any() for truth in truths):
+            return truths, names
+        ids = np.arange(len(_COCO_IDS))
+        return _renumbered(truths, found, ids, [ids, _COCO_IDS], names)
 
     def _search(self, image: str) -> Path | None:
         """Labels may lie in the same subfolders as their images."""
@@ -60,7 +70,7 @@ class CocoLabels:
             for each in document["annotations"]:
                 objects[each["image_id"]].append(self._row(each))
             self._images = {
-                PurePath(each["file_name"].replace("\\", "/")): (
+                PurePath(normalize("NFC", each["file_name"]).replace("\\", "/")): (
                     np.array(objects[each["id"]]).reshape(-1, 7),
                     _size_of(each),
                 )
@@ -79,29 +89,18 @@ class CocoLabels:
         self._images = {name: each[0] for name, each in by_name.items() if len(each) == 1} | self._images
 
     def of(self, image: str, size: Size) -> tuple[GroundTruth, Size] | None:
-        entry = next((self._images[tail] for tail in _tails(image) if tail in self._images), None)
+        tails = _tails(normalize("NFC", image))
+        entry = next((self._images[tail] for tail in tails if tail in self._images), None)
         if entry is None:
             return None
         rows, stated = entry
         boxes = Boxes(rows[:, :4], rows[:, 4].astype(int), np.ones(len(rows)))
         return GroundTruth(boxes, rows[:, 5], rows[:, 6] > 0), stated
 
-    def numbered(
-        self, truths: Sequence[GroundTruth], found: Sequence[Boxes]
-    ) -> tuple[Sequence[GroundTruth], dict[int, str]]:
-        """Models number categories by position, by id, or by id - 1. The float model's detections show which."""
-        ids = np.array(sorted(self._names), int)
-        numberings = np.array([np.arange(len(ids)), ids, ids - 1])
-        places = [np.searchsorted(ids, truth.boxes.classes) for truth in truths]
-        votes = np.zeros(len(numberings))
-        for boxes, truth, place in zip(found, truths, places, strict=True):
-            rows, columns = np.nonzero(iou(boxes, truth.boxes) >= 0.5)
-            votes += (numberings[:, place[columns]] == boxes.classes[rows]) @ boxes.scores[rows]
-        numbers = numberings[votes.argmax()]
-        return [
-            replace(truth, boxes=replace(truth.boxes, classes=numbers[place]))
-            for truth, place in zip(truths, places, strict=True)
-        ], {int(number): self._names[category] for number, category in zip(numbers, ids, strict=True)}
+    def numbered(self, truths: Sequence[GroundTruth], found: Sequence[Boxes], names: Mapping[int, str]) -> Numbered:
+        """Models number categories in the order of their ids, in the order of the file, by id, or by id - 1."""
+        ids, listed = np.unique(list(self._names), return_index=True)
+        return _renumbered(truths, found, ids, [np.arange(len(ids)), listed, ids, ids - 1], self._names)
 
     def _row(self, annotation: dict[str, Any]) -> list[float]:
         left, top, width, height = map(float, annotation["bbox"])
@@ -116,9 +115,9 @@ class CocoLabels:
 BoxLabels = YoloLabels | CocoLabels
 
 
-def read_labels(path: Path) -> Boxes:
+def read_labels(path: Path, keypoints: int | None = None, *, are_rotated: bool = False) -> Boxes:
     """One image's boxes, as fractions of its size. A polygon gives its bounding box, and keypoints are ignored."""
-    corners, classes = [], []
+    corners, classes, spreads = [], [], []
     for number, line in text_lines(decode_text(read_bytes(path)), path):
         try:
             # Spreadsheets in many languages write a decimal comma.
@@ -126,7 +125,8 @@ def read_labels(path: Path) -> Boxes:
         except ValueError:
             label, values = -1.0, []
         # After a pose's box come an x, a y and a visibility for each keypoint.
-        is_pose = len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+        has_visibilities = len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+        is_pose = has_visibilities or (keypoints is not None and len(values) == 4 + keypoints)
         points = np.array(values[:4] if is_pose else values)
         whole = len(points) == 4 or (len(points) >= 6 and len(points) % 2 == 0)
         if not (whole and 0 <= label < 2**31 and label.is_integer() and (np.abs(points - 0.5) <= 1).all()):
@@ -137,7 +137,31 @@ def read_labels(path: Path) -> Boxes:
         pairs = points.reshape(-1, 2)
         corners.append(from_centres(points[None])[0] if len(points) == 4 else [*pairs.min(0), *pairs.max(0)])
         classes.append(int(label))
-    return Boxes(np.array(corners).reshape(-1, 4), np.array(classes, int), np.ones(len(classes)))
+        # A rectangle's four corners spread three times as much as its area.
+        spreads.append(np.diag(pairs[1] ** 2 / 12) if len(points) == 4 else np.cov(pairs.T, bias=True) / 3)
+    boxes = Boxes(np.array(corners).reshape(-1, 4), np.array(classes, int), np.ones(len(classes)))
+    return replace(boxes, spreads=np.array(spreads).reshape(-1, 2, 2)) if are_rotated else boxes
+
+
+def _renumbered(
+    truths: Sequence[GroundTruth],
+    found: Sequence[Boxes],
+    ids: np.ndarray,
+    numberings: Sequence[np.ndarray],
+    names: Mapping[int, str],
+) -> Numbered:
+    """Each numbering gives a class for each of the sorted `ids`. The float model's detections show which is its own."""
+    places = [np.searchsorted(ids, truth.boxes.classes) for truth in truths]
+    votes, choices = np.zeros(len(numberings)), np.array(numberings)
+    for boxes, truth, place in zip(found, truths, places, strict=True):
+        rows, columns = np.nonzero(iou(boxes, truth.boxes) >= 0.5)
+        votes += (choices[:, place[columns]] == boxes.classes[rows]) @ boxes.scores[rows]
+    numbers = choices[votes.argmax()]
+    renumbered = [
+        replace(truth, boxes=replace(truth.boxes, classes=numbers[place]))
+        for truth, place in zip(truths, places, strict=True)
+    ]
+    return renumbered, {int(new): names[old] for new, old in zip(numbers, ids, strict=True) if old in names}
 
 
 def _size_of(image: dict[str, Any]) -> Size:

@@ -7,9 +7,9 @@ from itertools import permutations
 import numpy as np
 
 from calib.graph.inputs import Feeds
-from calib.judge.boxes import Boxes, from_centres, ranked
-from calib.judge.layouts import layout
-from calib.judge.layouts.layout import Example, Layout, Size, in_pixels, matrix, stack
+from calib.judge.detection.boxes import Boxes, from_centres, ranked
+from calib.judge.detection import layout
+from calib.judge.detection.layout import Example, Layout, Size, in_pixels, matrix, stack
 
 # Where the box begins, and the columns of the score and the class, by the width of a row. In rows of seven the
 # first column numbers the image. Other widths are read as six, with masks or keypoints after them.
@@ -30,12 +30,17 @@ class Listed(Layout):
     has_corners: bool
     needs_nms: bool
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (*self.widths, self.count) if self.count else tuple(self.widths)
+
     def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
         rows, (box, score, label) = _rows(outputs, self.widths, self.count), self.columns
         rows = rows[rows[:, label] > -0.5]
         corners = rows[:, box : box + 4] if self.has_corners else from_centres(rows[:, box : box + 4])
         corners = in_pixels(corners, size) if layout.are_fractions(corners) else corners
-        return ranked(corners, rows[:, label].round().clip(max=2**30), rows[:, score], confidence)
+        extras = rows[:, max(box + 3, score, label) + 1 :]
+        return ranked(corners, rows[:, label].round().clip(max=2**30), rows[:, score], confidence, extras)
 
 
 def recognise(examples: Sequence[Example]) -> Listed | None:
@@ -75,7 +80,9 @@ def _recognise(
         # One class, numbered 1, could pass for a score, and padding that is all zero for a class.
         if len(boxes) and is_integer[score] and not is_integer.all():
             continue
-        if (has_corners := layout.are_corners(boxes)) or (len(widths) > 1 and layout.are_sizes(boxes)):
+        # As RT-DETR's are, and rotated boxes. But a row for every anchor may end in a class that never scores.
+        may_be_centres = len(widths) > 1 or (not needs_nms and box == 0 and score == 4)
+        if (has_corners := layout.are_corners(boxes)) or (may_be_centres and layout.are_sizes(boxes)):
             name = "EfficientNMS" if count else "end-to-end"
             return Listed(name, widths, (box, score, label), count, has_corners, needs_nms)
     return None

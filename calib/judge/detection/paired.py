@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from calib.graph.inputs import Feeds
-from calib.judge.boxes import from_centres
-from calib.judge.layouts import layout
-from calib.judge.layouts.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
+from calib.judge.detection.boxes import from_centres
+from calib.judge.detection import layout
+from calib.judge.detection.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Paired(ScoredRows):
     has_corners: bool
     in_fractions: bool
     needs_nms: bool
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.outputs
 
     def rows(self, outputs: Feeds, size: Size) -> Anchors:
         boxes, scores = (

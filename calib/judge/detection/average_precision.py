@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib.jit import compiled
-from calib.judge.boxes import Boxes, iou
+from calib.judge.detection.boxes import Boxes, iou
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # The least and the greatest area, in the image's own pixels.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.graph.inputs import Feeds
-from calib.judge.boxes import from_centres
-from calib.judge.layouts import layout
-from calib.judge.layouts.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
+from calib.judge.detection.boxes import from_centres
+from calib.judge.detection import layout
+from calib.judge.detection.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
 
 _CONFIDENT = 0.25
 
@@ -29,6 +29,13 @@ class Joined(ScoredRows):
     coding: str
     in_fractions: bool
     needs_nms: bool
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.output,)
+
+    def extras(self, outputs: Feeds) -> np.ndarray | None:
+        return rows_of(outputs[self.output], transposed=self.transposed)[:, self.end :]
 
     def rows(self, outputs: Feeds, size: Size) -> Anchors:
         rows = rows_of(outputs[self.output], transposed=self.transposed)
@@ -127,7 +134,7 @@ def _decoded(offsets: np.ndarray, size: Size) -> np.ndarray:
     if cells is None:
         raise CalibError(
             f"{len(offsets):,} anchors fit no known strides on an input of {size[0]}x{size[1]}. "
-            "Read the outputs with --decode FILE.py:FUNCTION."
+            f"Read the outputs with {option('decode')}."
         )
     # The clip keeps a badly quantized model's sizes from overflowing.
     return np.hstack([offsets[:, :2] + cells[:, :2], np.exp(offsets[:, 2:].clip(max=20))]) * cells[:, 2:]

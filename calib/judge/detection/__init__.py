@@ -1,0 +1,1 @@
+"""Boxes, the layouts in which detectors write them, their labels, and average precision."""

@@ -1,0 +1,167 @@
+"""The one scoring loop: runs the float model and any number of others on the same samples, and judges them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+
+import numpy as np
+
+from calib.data.batch_stream import BatchStream
+from calib.data.batching import Batch, attempted, grouped
+from calib.errors import CalibError
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
+from calib.judge.evaluation import Evaluation
+from calib.judge.panel import Panel, judged_tensors
+from calib.judge.rules import Rules
+from calib.progress import progress_bar
+from calib.runtime.dataset import batches_of, no_samples
+from calib.runtime.device import Device, Runner
+from calib.runtime.resources import bytes_in
+
+# The judges are seated from this many samples whose outputs are not all zero, or from as many as fit in these bytes.
+_EXAMPLES, _EXAMPLE_BYTES = 16, 2**27
+
+# The number of a group of samples, and what decodes it.
+_Job = tuple[int, Callable[[], list[Batch]]]
+# A batch, the float model's tensors, and each candidate's.
+Pass = tuple[Batch, Feeds, Sequence[Feeds]]
+
+
+@dataclass(frozen=True)
+class Score:
+    """`losses` has each batch's share of the panel's smooth loss, for a paired comparison of two candidates."""
+
+    evaluation: Evaluation
+    losses: np.ndarray
+
+
+class Scorer:
+    """A stream is read once. For a sequence of batches, the float outputs are kept while the memory lasts.
+
+    `panel` is seated from the first batches, unless one is given in place of the rules.
+    """
+
+    def __init__(
+        self, device: Device, model: Model, data: Sequence[Batch] | BatchStream, rules: Rules | Panel
+    ) -> None:
+        self._device, self._model, self._data = device, model, data
+        self._skip = data.on_bad_sample if isinstance(data, BatchStream) else None
+        self._kept: dict[int, list[Feeds]] = {}
+        self._jobs: Iterable[_Job] = _jobs(data, model.batch or 1)
+        self._count = data.count if isinstance(data, BatchStream) else len(data)
+        wanted = rules.tensors if isinstance(rules, Panel) else chain(*judged_tensors(model, rules))
+        self._float: Runner | None = device.runner(model, list(dict.fromkeys(wanted)))
+        self.panel = rules if isinstance(rules, Panel) else Panel.seat(model, rules, self._examples())
+
+    def evaluate(
+        self, candidates: Sequence[Model | Runner], count: int | None = None, *, detailed: bool = False
+    ) -> list[Evaluation]:
+        """On the first `count` batches, or on all."""
+        scorecards = [self.panel.scorecard(detailed=detailed) for _ in candidates]
+        for batch, fp32, results in self.passes(candidates, count):
+            for scorecard, quantized in zip(scorecards, results, strict=True):
+                scorecard.add(batch, fp32, quantized)
+        return [each.evaluation() for each in scorecards]
+
+    def score(self, candidate: Model | Runner, count: int | None = None, *, detailed: bool = False) -> Score:
+        scorecard, energies = self.panel.scorecard(detailed=detailed), []
+        for batch, fp32, (quantized,) in self.passes([candidate], count):
+            scorecard.add(batch, fp32, quantized)
+            energies.append(self.panel.energies(batch, fp32, quantized))
+        return Score(scorecard.evaluation(), self.panel.losses(energies))
+
+    def baseline(self, count: int | None = None) -> Evaluation:
+        """The float model against itself, which shows what gates and labels can measure."""
+        scorecard = self.panel.scorecard()
+        for batch, fp32, _ in self.passes([], count):
+            scorecard.add(batch, fp32, fp32)
+        return scorecard.evaluation()
+
+    def passes(self, candidates: Sequence[Model | Runner], count: int | None = None) -> Iterator[Pass]:
+        runners = [self._runner(each) if isinstance(each, Model) else each for each in candidates]
+        is_stream, batch = isinstance(self._data, BatchStream), None
+        with progress_bar("Evaluating", self._count if count is None else min(count, self._count or count)) as advance:
+            for _, found in self._run(islice(self._jobs, count), runners):
+                for batch, fp32, results in found:
+                    yield batch, fp32, results
+                    advance(len(batch.samples) if is_stream else 1)
+        if batch is None and isinstance(self._data, BatchStream):
+            raise no_samples(self._data)
+        if not is_stream and len(self._kept) == self._count:
+            self._float = None  # Its session holds a copy of the weights.
+
+    def _runner(self, model: Model) -> Runner:
+        # Another tool may have renamed the inner tensors.
+        has_inner = all(name in model.values for name in self.panel.inner)
+        return self._device.runner(model, self.panel.tensors if has_inner else self.panel.outputs)
+
+    def _examples(self) -> list[tuple[Batch, Feeds]]:
+        """Their float outputs are kept, so that they cost no pass of their own."""
+        jobs, head = self._jobs, []
+        if isinstance(jobs, list) and isinstance(self._data, BatchStream):
+            # The first few of a set that is sorted by class would all be alike.
+            rest = iter([jobs[index] for index in np.random.default_rng(0).permutation(len(jobs))])
+        else:
+            rest = iter(jobs)
+        examples: list[tuple[Batch, Feeds]] = []
+        useful = held = 0
+        while useful < _EXAMPLES and held < _EXAMPLE_BYTES and (some := list(islice(rest, 4))):
+            for index, found in self._run(some, []):
+                self._kept[index] = [fp32 for _, fp32, _ in found]
+                head.append((index, partial(list, [batch for batch, *_ in found])))
+                for batch, fp32, _ in found:
+                    examples.append((batch, fp32))
+                    useful += len(batch.samples) * any(isinstance(each, list) or each.any() for each in fp32.values())
+                    held += bytes_in(batch.feeds) + bytes_in(fp32)
+        self._jobs = list((dict(jobs) | dict(head)).items()) if isinstance(jobs, list) else chain(head, rest)
+        if not examples and isinstance(self._data, BatchStream):
+            raise no_samples(self._data)
+        return examples
+
+    def _run(self, jobs: Iterable[_Job], runners: Sequence[Runner]) -> Iterator[tuple[int, list[Pass]]]:
+        def run(stack: list[tuple[int, list[Batch]]]) -> list[tuple[int, list[Pass]]]:
+            if len(stack) > 1:
+                with suppress(CalibError):  # Running them one by one finds the sample at fault.
+                    return self._together(stack, runners)
+            return [(index, self._alone(index, batches, runners)) for index, batches in stack]
+
+        for index, found in self._device.map_stacks(run, jobs, lambda job: (job[0], job[1]())):
+            size = sum(bytes_in(fp32) for _, fp32, _ in found)
+            if not isinstance(self._data, BatchStream) and size * len(self._data) <= self._device.memory.outputs:
+                self._kept[index] = [fp32 for _, fp32, _ in found]
+            yield index, found
+
+    def _alone(self, index: int, batches: list[Batch], runners: Sequence[Runner]) -> list[Pass]:
+        if index in self._kept:
+            done = list(zip(batches, self._kept[index], strict=True))
+        else:
+            run = self._float
+            assert run is not None
+            done = [each for batch in batches for each in attempted(lambda one: run(one.feeds), batch, self._skip)]
+        return [(batch, fp32, [runner(batch.feeds) for runner in runners]) for batch, fp32 in done]
+
+    def _together(
+        self, stack: list[tuple[int, list[Batch]]], runners: Sequence[Runner]
+    ) -> list[tuple[int, list[Pass]]]:
+        missing = [batch.feeds for index, batches in stack if index not in self._kept for batch in batches]
+        computed = iter(self._float.together(missing) if self._float and missing else ())
+        feeds = [batch.feeds for _, batches in stack for batch in batches]
+        results = [iter(runner.together(feeds)) for runner in runners]
+        found = []
+        for index, batches in stack:
+            floats = self._kept.get(index) or islice(computed, len(batches))
+            both = zip(batches, floats, strict=True)
+            found.append((index, [(batch, fp32, [next(each) for each in results]) for batch, fp32 in both]))
+        return found
+
+
+def _jobs(data: Sequence[Batch] | BatchStream, size: int) -> Iterable[_Job]:
+    """A list, unless the data can be read only once."""
+    if not isinstance(data, BatchStream):
+        return [(index, partial(lambda at: [data[at]], index)) for index in range(len(data))]
+    # Samples share a pass only where the model insists: a free first axis does not prove them independent.
+    jobs = enumerate(partial(batches_of, data, group, size) for group in grouped(data.samples(), size))
+    return jobs if data.count is None else list(jobs)
