@@ -1,93 +1,103 @@
-"""What `eval` and `tune` print, and their exit code."""
+"""A `Result` in the terminal, and the exit code that goes with it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import typer
 
-from calib.audit.commands import ending_in
-from calib.cli.output import FINDING, Format, columns, complain, show_result
-from calib.judge.gates import Figures
-from calib.judge.scores import caption, class_name, costliest_classes, figure_table, step_table
+from calib.cli.output import FINDING, ResultFormat, columns, complain, say, say_json
 from calib.text import counted, some
 
-_LAYERS_SHOWN, _CLASSES_SHOWN = 10, 5
+if TYPE_CHECKING:
+    from calib.quantize.result import Outcome, Result
+
+_LAYERS_SHOWN, _PARTS_SHOWN = 10, 5
 
 
-def finish(figures: Figures, summary: Iterable[str], format: Format) -> None:
-    """Print the result and its verdict, and exit with 1 if a gate was missed."""
-    verdict = figures["verdict"]
-    advice = ending_in(verdict["remedy"], verdict["command"])
-    show_result(format, figures, *summary, "", f"{verdict['headline']} {verdict['evidence']}", advice)
-    for line in figures["missed"]:
+def finish(result: "Result", format: ResultFormat) -> None:
+    """Print the result, and exit with 1 unless it passed."""
+    if format is ResultFormat.json:
+        say_json(result.to_dict())
+    else:
+        say(*summary(result))
+    for line in result.missed:
         complain("missed", line)
-    if figures["missed"]:
+    if not result.passed:
         raise typer.Exit(FINDING)
 
 
-def eval_summary(results: Sequence[Figures], layers: Sequence[Figures]) -> Iterator[str]:
-    yield from (f"{caption(results)} Brackets hold 95% confidence intervals.", "")
-    yield from columns(figure_table(results))
-    if "map_fp32" in (first := results[0]):
-        yield from (
-            "",
-            f"The mAP 50-95 of {first['name']} by object size, and in the classes that lose most:",
-        )
-        yield from columns(_size_and_class_rows(first), right=(0, 1, 2))
-    yield from ("", *columns(_output_rows(results), right=(0, 1, 2)))
-    if layers:
-        count = counted(len(layers), "layer")
-        yield from (
-            "",
-            f"The most sensitive of {count}, by the output SQNR in dB with only that part quantized:",
-        )
-        yield from columns(_layer_rows(layers), right=(0, 1, 2))
+def summary(result: "Result") -> Iterator[str]:
+    """Paragraphs, from the details to the verdicts, which a reader sees last."""
+    measured = [each for each in result.outcomes if each.evaluation]
+    paragraphs = [
+        columns(result.rows),
+        _steps(result),
+        _figures(result) if measured else [result.caption],
+        _breakdowns(measured[0]) if measured else (),
+        *(_layers(each) for each in result.outcomes if each.path),
+        *map(_sensitivity, result.outcomes),
+        _verdicts(result),
+    ]
+    for number, lines in enumerate(filter(None, map(list, paragraphs))):
+        yield from ["", *lines] if number else lines
 
 
-def _size_and_class_rows(figures: Figures) -> Iterator[list[str]]:
-    yield ["Objects", "FP32", "Quantized", "Size or class"]
-    worst = [each for each in costliest_classes(figures)[:_CLASSES_SHOWN] if each["int8"] < each["fp32"]]
-    for each in (*figures["per_size"], *worst):
-        name = f"{each['size']} objects" if each.get("size") else class_name(each)
-        yield [f"{each['count']:,}", f"{each['fp32']:.1%}", f"{each['int8']:.1%}", name]
+def _steps(result: "Result") -> Iterator[str]:
+    if result.steps:
+        rows = [[each.name, f"{each.sqnr_db:.1f}", f"{each.loss:.2f}", "kept" * each.kept] for each in result.steps]
+        yield from columns([["Step", "SQNR dB", "Loss", "(a loss of up to 1 is good)"], *rows], right=(1, 2))
 
 
-def _output_rows(results: Sequence[Figures]) -> Iterator[list[str]]:
-    yield ["SQNR dB", "Cosine", "Minkowski", "Output"]
-    for result in results:
-        for each in result["outputs"]:
-            name = each["name"] + (f" ({result['name']})" if len(results) > 1 else "")
-            yield [f"{each['sqnr_db']:.1f}", f"{each['cosine']:.5f}", f"{each['minkowski']:.4g}", name]
+def _figures(result: "Result") -> Iterator[str]:
+    table = result.figure_table()
+    has_intervals = any(cell.endswith("]") for row in table[1:] for cell in row[1:])
+    yield from (result.caption + " Brackets hold 95% confidence intervals." * has_intervals, "")
+    yield from columns(table)
 
 
-def _layer_rows(layers: Sequence[Figures]) -> Iterator[list[str]]:
-    yield ["Weights", "Activations", "Multiply-adds", "Layer"]
-    total = sum(each["macs"] for each in layers) or 1
+def _breakdowns(outcome: "Outcome") -> Iterator[str]:
+    """Only labels make the loss in a class worth the room."""
+    assert outcome.evaluation
+    labelled = [each for each in outcome.evaluation.shown if each.accuracy and each.accuracy.drop > 0]
+    for breakdown in (each for judgement in labelled for each in judgement.breakdowns):
+        if worst := [part for part in breakdown.costliest[:_PARTS_SHOWN] if part.quantized < part.fp32]:
+            yield f"The {breakdown.score} of {outcome.name} where it loses most, by {breakdown.by}:"
+            rows = [[f"{each.count:,}", f"{each.fp32:.1%}", f"{each.quantized:.1%}", each.title] for each in worst]
+            yield from columns([["Count", "FP32", "Quantized", ""], *rows], right=(0, 1, 2))
+
+
+def _layers(outcome: "Outcome") -> Iterator[str]:
+    if outcome.precision == "fp16" or not (floats := outcome.float_layers):
+        return
+    share = outcome.float_macs_share
+    work = "" if share is None else f", with {share:.1%} of the multiply-adds"
+    yield f"{outcome.name} leaves {counted(len(floats), 'layer')} in float{work}."
+    by_reason: dict[str | None, list[str]] = {}
+    for layer in floats:
+        by_reason.setdefault(layer.reason, []).append(layer.name)
+    yield from (f"  {some(names, 3)}: {reason}" for reason, names in by_reason.items())
+
+
+def _sensitivity(outcome: "Outcome") -> Iterator[str]:
+    if not (layers := outcome.sensitivity):
+        return
+    count, total = counted(len(layers), "layer"), sum(each["macs"] for each in layers) or 1
+    yield f"The most sensitive of {count} in {outcome.name}, by the SQNR in dB with only that part quantized:"
+    rows = [["Weights", "Activations", "Multiply-adds", "Layer"]]
     for each in layers[:_LAYERS_SHOWN]:
         weights = f"{each['weights_sqnr_db']:.1f}".replace("nan", "-")
-        yield [weights, f"{each['activations_sqnr_db']:.1f}", f"{each['macs'] / total:.1%}", each["layer"]]
+        rows.append([weights, f"{each['activations_sqnr_db']:.1f}", f"{each['macs'] / total:.1%}", each["layer"]])
+    yield from columns(rows, right=(0, 1, 2))
 
 
-def tune_summary(figures: Figures, has_table: bool, fp16: bool) -> Iterator[str]:
-    fitted, held_out = counted(figures["samples_fitted"], "sample"), figures["samples_held_out"]
-    yield from (f"Tuned on {fitted} and evaluated on {held_out:,} others, in simulation.", "")
-    yield from (*columns(step_table(figures["steps"], has_table=has_table), right=(1, 2)), "")
-    if fp16:
-        yield "The steps are measured before --fp16, and the Q/DQ model below is measured after it."
-    if added := figures["multiplications_added"]:
-        yield f"Smoothing added {counted(added, 'Mul node')}, where its factors could not be folded into a layer."
-    floats = figures["float_layers"]
-    yield f"{counted(len(floats), 'layer')} in float, with {figures['float_macs_share']:.1%} of the multiply-adds."
-    by_reason: dict[str, list[str]] = {}
-    for each in floats:
-        remark = " (in the Q/DQ model only)" if has_table and each["needs_qdq"] else ""
-        by_reason.setdefault(each["reason"] + remark, []).append(each["layer"])
-    for reason, layers in by_reason.items():
-        if len(layers) > _LAYERS_SHOWN:
-            yield f"  Each of {some(layers, 3)}: {reason}"
-        else:
-            yield from (f"  {layer}: {reason}" for layer in layers)
-    table, export = (figures[key] or "(not written)" for key in ("table", "export"))
-    if has_table:
-        yield f"Table {table}: {figures['table_sqnr_db']:.1f} dB, as a calibration cache for TensorRT 10 or DLA."
-    before = f"{figures['method_sqnr_db']:.1f} dB for {figures['method']}, the best method without tuning"
-    yield f"Q/DQ model {export}: {figures['sqnr_db']:.1f} dB, against {before}."
+def _verdicts(result: "Result") -> Iterator[str]:
+    for each in result.outcomes:
+        if each.verdict:
+            yield f"{each.verdict.headline} {each.verdict.evidence}"
+        yield from filter(None, (each.tensorrt, each.speed))
+    if len(result.outcomes) > 1 and not result.files and not result.steps:
+        yield f"The most accurate is {result.outcomes[result.best].name}."
+    if result.files:
+        yield f"Wrote {', '.join(map(str, result.files))}."
+    if result.verdict and result.verdict.remedy:
+        yield result.verdict.remedy

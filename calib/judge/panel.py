@@ -100,7 +100,8 @@ class Panel:
     def losses(energies: Sequence[np.ndarray]) -> np.ndarray:
         """Each batch's share of the worst part's loss. Their sum is about 1 where `good` ends."""
         noise, signal = np.moveaxis(np.array(energies), -1, 0)
-        heard = signal.sum(0) > 0
+        if not (heard := signal.sum(0) > 0).any():
+            return np.zeros(len(noise))
         shares = np.nan_to_num(noise[:, heard] / signal.sum(0)[heard], nan=np.inf, posinf=np.inf)
         return np.asarray(shares[:, shares.sum(0).argmax()])
 

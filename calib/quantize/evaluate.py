@@ -1,79 +1,35 @@
-"""FP32 against simulated INT8, on the user's data."""
+"""`evaluate`: tables, Q/DQ models and engines against the float model, on the user's data."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from dataclasses import replace
 
 import onnx
 
 from calib.data.batch_stream import BatchStream
 from calib.data.model_and_data import model_and_stream
 from calib.data.sources import Data
-from calib.errors import CalibError, notify
+from calib.errors import CalibError, notify, option, warn
 from calib.graph.load import ModelLike, load_model
 from calib.graph.model import Model
 from calib.graph.plugins import Plugins
-from calib.judge.layouts.decoded import Decode
+from calib.judge.detection.layout import Decode
+from calib.judge.evaluation import Evaluation
+from calib.judge.gates import Gates
+from calib.judge.judge import GRADES
 from calib.judge.rules import DEFAULT_CONFIDENCE, Labels, Metric, Rules, labelled
-from calib.judge.scores import notebook_summary
 from calib.quantize.qdq_model import QdqModel
-from calib.quantize.side_by_side import Outcome, side_by_side
-from calib.quantize.simulation import SIMULATIONS, Quantized
-from calib.runtime.blas import within_threads
-from calib.runtime.choice import choose_device
-from calib.runtime.resources import quick_collections
-from calib.runtime.workload import Workload
+from calib.quantize.result import Outcome, Result
+from calib.quantize.scorer import Scorer
+from calib.quantize.sensitivity import sensitivity as rank_layers
+from calib.quantize.simulation import SIMULATIONS, Quantized, simulation
+from calib.runtime.choice import Workload, choose_device
+from calib.runtime.device import Runner
+from calib.runtime.engine import EngineRunner, is_engine, open_engine
+from calib.runtime.resources import quick_collections, within_threads
 from calib.table.table import Table, origin_of
 from calib.text import counted, some
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """The figures of one or more quantized models. The attributes are those of the first."""
-
-    _outcomes: Sequence[Outcome] = field(repr=False)
-
-    @property
-    def _results(self) -> list[dict[str, Any]]:
-        return [each.figures for each in self._outcomes]
-
-    @property
-    def sqnr_db(self) -> float:
-        """The outputs' signal-to-quantization-noise ratio, in dB."""
-        return float(self._results[0]["sqnr_db"])
-
-    @property
-    def agreement(self) -> float | None:
-        """The share that INT8 keeps: of top-1 answers, of detections, or of embeddings' nearest neighbours."""
-        return self._results[0]["agreement"]
-
-    @property
-    def drop(self) -> float | None:
-        """FP32's score less INT8's: the metric's if there is one, else top-1 or mAP. None without labels."""
-        return self._results[0].get("drop")
-
-    def to_dict(self) -> dict[str, Any]:
-        """Returns what `calib eval --format json` prints: the first model's figures, and all under "results"."""
-        return copy.deepcopy({**self._results[0], "results": self._results})
-
-    def to_frame(self) -> "pd.DataFrame":
-        """Returns one row for each quantized model."""
-        import pandas as pd
-
-        frame = pd.DataFrame(self._results).set_index("name")
-        return frame.drop(columns=["outputs", "per_class", "per_size"], errors="ignore")
-
-    def __repr__(self) -> str:
-        figures = ", ".join(f"{each['name']} {each['sqnr_db']:.1f} dB" for each in self._results)
-        return f"<Evaluation on {counted(self._results[0]['samples'], 'sample')}: {figures}>"
-
-    def _repr_html_(self) -> str:
-        return notebook_summary(self._results)
 
 
 @within_threads
@@ -91,18 +47,23 @@ def evaluate(
     metric: Metric | None = None,
     decode: Decode | None = None,
     p: float = 3.0,
+    max_drop: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    min_sqnr: float | None = None,
+    sensitivity: bool = False,
     plugins: Plugins = (),
     device: str = "auto",
     threads: int | None = None,
     memory: int | None = None,
-) -> Evaluation:
+) -> Result:
     """Run the float model and each quantized one, a table or a Q/DQ model, over `data` once.
 
     Args:
         model: The float model.
         quantized: A table or a Q/DQ model, or the path of one or of a built engine; or a list or dict of those.
         data: The validation samples, which should differ from the calibration samples.
-        labels: Classes, as for `BatchStream`; or for a detector, a folder of YOLO labels or a COCO JSON file.
+        labels: Classes, as for `BatchStream`; a folder of YOLO labels or a COCO JSON file; or a folder of masks.
         simulate: Whether a table is used as TensorRT 10 would use it (`cache`), or as `export` would (`qdq`).
         float_model: The model that the first table is for, if that has other weights than `model`.
         task: `auto`, `classify`, `detect`, `ssd`, `yolo`, `embed` or `none`.
@@ -110,14 +71,16 @@ def evaluate(
         metric: `metric(outputs, sample)` scores one sample, higher being better.
         decode: `decode(outputs, (height, width))` reads one sample of a detector whose layout calib does not know.
         p: The power of the Minkowski distance.
+        max_drop, min_agreement, min_cosine, min_sqnr: Gates. If a model misses one, the result has not `passed`.
+        sensitivity: Whether to rank the first model's layers too, by the error that each one causes.
         plugins: NumPy references for the model's plugin nodes.
         device: `cpu`, `cuda`, or `auto` for whichever should finish sooner.
         threads: How many samples run at once.
         memory: The bytes that samples and activations may take.
 
     Returns:
-        An `Evaluation`, with the first model's `sqnr_db`, `agreement` and `drop`. Its `to_frame()` and `to_dict()`
-        have every figure of every model.
+        A `Result`, with a `verdict`, and the first model's `sqnr_db`, `agreement` and `drop`. Its `to_frame()` and
+        `to_dict()` have every figure of every model.
 
     Example:
         images = calib.BatchStream("validation/", preprocess="imagenet")
@@ -126,28 +89,90 @@ def evaluate(
     if simulate not in SIMULATIONS:
         raise CalibError(f"A table cannot be simulated as '{simulate}'. Choose cache or qdq.")
     rules = Rules(task=task, confidence=confidence, metric=metric, decode=decode, p=p)
+    gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
+    gates.check_limits(has_metric=metric is not None)
     loaded, stream = model_and_stream(model, data, plugins)
     stream, rules = labelled(loaded, stream.validation(), labels, rules)
     named = _named(quantized)
+    if sensitivity:
+        _check_sensitivity(named[0][1], stream, has_float_model=float_model is not None)
     chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes=1 + len(named)))
-    other = None if float_model is None else load_model(float_model, plugins)
-    if other and _inputs_and_outputs(other) != _inputs_and_outputs(loaded):
-        raise CalibError(
-            f"The inputs or outputs of {other.name} differ from those of {loaded.name}. "
-            "Give the model that `run --float-model` made from a Q/DQ model of that one."
-        )
-    outcomes = side_by_side(loaded, named, stream, rules, chosen, simulate=simulate, first_is_for=other)
+    bases = [loaded if float_model is None else _stand_in(load_model(float_model, plugins), loaded)]
+    scorer = Scorer(chosen, loaded, stream, rules)
+    scorer.check(gates, needs_labels=True)
+    with ExitStack() as engines:
+        opened = [
+            _opened(name, given, base, simulate, scorer, engines)
+            for (name, given), base in zip(named, bases + [loaded] * len(named), strict=False)
+        ]
+        evaluations = scorer.evaluate([candidate for _, candidate in opened], detailed=True)
+        gates.check(evaluations[0], needs_labels=True)
+        outcomes = [
+            replace(
+                outcome,
+                evaluation=evaluation,
+                latency_ms=candidate.latency_ms() if isinstance(candidate, EngineRunner) else None,
+            ).judged(gates)
+            for (outcome, candidate), evaluation in zip(opened, evaluations, strict=True)
+        ]
+    if sensitivity:
+        where = {"device": device, "threads": threads, "memory": memory}
+        ranked = rank_layers(loaded, named[0][1], stream, task=task, decode=decode, **where)  # type: ignore[arg-type]
+        outcomes[0] = replace(outcomes[0], sensitivity=ranked.to_frame().to_dict("records"))
     for each in outcomes:
-        if floats := list(each.float_layers):
-            notify(
-                f"In {each.figures['name']}, {counted(len(floats), 'layer')} ran in float: {some(floats, 3)}."
-            )
-    if (task, outcomes[0].figures["task"], metric) == ("auto", "none", None):
-        notify(
-            "Only the outputs' noise is measured, which can look small while every detection is lost. "
-            "For a detector of an unknown layout pass --decode; otherwise --metric, or --task none."
+        if floats := [layer.name for layer in each.float_layers if each.precision != "fp16"]:
+            notify(f"In {each.name}, {counted(len(floats), 'layer')} ran in float: {some(floats, 3)}.")
+    tell_of(evaluations[0])
+    return Result(
+        model_name=loaded.name,
+        outcomes=outcomes,
+        best=min(range(len(outcomes)), key=lambda index: _rank(outcomes[index])),
+        gates=gates,
+        passed=not any(each.missed for each in outcomes),
+        skipped=list(stream.skipped),
+    )
+
+
+def tell_of(evaluation: Evaluation) -> None:
+    """Say what the judges guessed, and whether they set the labels aside."""
+    for note in evaluation.notes:
+        notify(note)
+    if evaluation.unfit_labels:
+        warn(f"The labels are not used. {evaluation.unfit_labels}")
+
+
+def _opened(
+    name: str, given: Quantized, model: Model, mode: str, scorer: Scorer, engines: ExitStack
+) -> tuple[Outcome, Model | Runner]:
+    if isinstance(given, str | os.PathLike) and is_engine(given):
+        runner = engines.enter_context(open_engine(given, model, scorer.panel.outputs))
+        return Outcome(name, "engine", precision="unknown"), runner
+    made = simulation(model, given, mode, name)
+    return Outcome(name, made.mode, made.precision, layers=made.layers), made.model
+
+
+def _rank(outcome: Outcome) -> tuple[float, ...]:
+    """The most accurate comes first."""
+    assert outcome.verdict and outcome.evaluation  # noqa: PT018
+    return GRADES.index(outcome.verdict.grade), outcome.evaluation.drop or 0, outcome.evaluation.loss
+
+
+def _check_sensitivity(first: Quantized, stream: BatchStream, *, has_float_model: bool) -> None:
+    if stream.count is None:
+        raise CalibError(f"{option('sensitivity')} reads the data twice, so it cannot use a pipe. Save it to a file.")
+    if is_engine(first):
+        raise CalibError(f"{first} is an engine, whose layers cannot be run alone. Give its table or Q/DQ model.")
+    if has_float_model:
+        raise CalibError(f"{option('sensitivity')} cannot be used with {option('float_model')}. Leave one out.")
+
+
+def _stand_in(other: Model, model: Model) -> Model:
+    if _inputs_and_outputs(other) != _inputs_and_outputs(model):
+        raise CalibError(
+            f"The inputs or outputs of {other.name} differ from those of {model.name}. "
+            "Give the model that `calib run --float-model` made from a Q/DQ model of that one."
         )
-    return Evaluation(outcomes)
+    return other
 
 
 def _inputs_and_outputs(model: Model) -> tuple[set[str], set[str]]:

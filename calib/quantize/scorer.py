@@ -14,6 +14,7 @@ from calib.errors import CalibError
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.judge.evaluation import Evaluation
+from calib.judge.gates import Gates
 from calib.judge.panel import Panel, judged_tensors
 from calib.judge.rules import Rules
 from calib.progress import progress_bar
@@ -54,7 +55,9 @@ class Scorer:
         self._count = data.count if isinstance(data, BatchStream) else len(data)
         wanted = rules.tensors if isinstance(rules, Panel) else chain(*judged_tensors(model, rules))
         self._float: Runner | None = device.runner(model, list(dict.fromkeys(wanted)))
-        self.panel = rules if isinstance(rules, Panel) else Panel.seat(model, rules, self._examples())
+        examples = [] if isinstance(rules, Panel) else self._examples()
+        self.panel = rules if isinstance(rules, Panel) else Panel.seat(model, rules, examples)
+        self._seen = examples if isinstance(data, BatchStream) else []
 
     def evaluate(
         self, candidates: Sequence[Model | Runner], count: int | None = None, *, detailed: bool = False
@@ -73,12 +76,21 @@ class Scorer:
             energies.append(self.panel.energies(batch, fp32, quantized))
         return Score(scorecard.evaluation(), self.panel.losses(energies))
 
-    def baseline(self, count: int | None = None) -> Evaluation:
-        """The float model against itself, which shows what gates and labels can measure."""
+    def check(self, gates: Gates, *, needs_labels: bool = False) -> None:
+        """Refuse, before any work, a gate that cannot be missed or has nothing to measure.
+
+        The float model is judged against itself: on all the batches of a sequence, or on a stream's examples.
+        """
+        if not gates or (isinstance(self._data, BatchStream) and not self._seen):
+            return
         scorecard = self.panel.scorecard()
-        for batch, fp32, _ in self.passes([], count):
+        is_stream = isinstance(self._data, BatchStream)
+        for batch, fp32, *_ in self._seen if is_stream else self.passes([]):
             scorecard.add(batch, fp32, fp32)
-        return scorecard.evaluation()
+        baseline = scorecard.evaluation()
+        # The rest of a stream may yet hold something to detect, or labels that fit.
+        if not (is_stream and (baseline.blank or baseline.unfit_labels)):
+            gates.check(baseline, needs_labels=needs_labels)
 
     def passes(self, candidates: Sequence[Model | Runner], count: int | None = None) -> Iterator[Pass]:
         runners = [self._runner(each) if isinstance(each, Model) else each for each in candidates]

@@ -1,6 +1,6 @@
 """Turns a table or a Q/DQ model into a graph that computes, in float, what an INT8 engine would."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -20,6 +20,7 @@ from calib.quantize.plan.write_qdq import simulated
 from calib.quantize.prepare import prepare, require_fit
 from calib.quantize.qdq_model import QdqModel, runnable
 from calib.quantize.reference import Reference
+from calib.quantize.result import QUANTIZED, Kind, LayerRow
 from calib.table.table import Table, as_table, is_onnx_file
 
 Quantized = Table | QdqModel | onnx.ModelProto | PathLike
@@ -28,13 +29,17 @@ SIMULATIONS = ("cache", "qdq")
 
 @dataclass(frozen=True)
 class Simulation:
-    """The model to run in place of the float one. `mode` is cache or qdq; `layers` gives each one's precision."""
+    """The model to run in place of the float one."""
 
     model: Model
-    mode: str
-    layers: Mapping[str, str]
-    # Why each layer that is not quantized stays in float.
-    reasons: Mapping[str, str]
+    mode: Kind
+    layers: Sequence[LayerRow]
+
+    @property
+    def precision(self) -> str:
+        """The narrowest that any layer has. A model that is all in FP32 has failed to be INT8."""
+        used = {layer.precision for layer in self.layers}
+        return next((each for each in (*QUANTIZED, "fp16") if each in used), "int8")
 
 
 def simulation(model: Model, given: Quantized, mode: str, name: str) -> Simulation:
@@ -44,7 +49,7 @@ def simulation(model: Model, given: Quantized, mode: str, name: str) -> Simulati
         quantized = model.with_graph(other.ir)
         stripped, plan = read_qdq(quantized)
         reasons = given.float_layers if isinstance(given, QdqModel) else plan.float_layers
-        return Simulation(quantized, "qdq", precisions(stripped, plan), reasons)
+        return Simulation(quantized, "qdq", _rows(precisions(stripped, plan), reasons))
     table = as_table(given)
     prepared = prepare(Reference.on_generated_inputs(model, table))
     require_fit(prepared.model, table)
@@ -54,9 +59,15 @@ def simulation(model: Model, given: Quantized, mode: str, name: str) -> Simulati
         plan = place_as_cache(prepared.model, find_layers(prepared.model.ir.graph), table)
         for finding in check_head(table, prepared.model):
             warn(f"{name}: {finding.message} {finding.remedy}")
-    return Simulation(
-        simulated(prepared.model, plan), mode, precisions(prepared.model, plan), plan.float_layers
-    )
+    layers = _rows(precisions(prepared.model, plan), plan.float_layers)
+    return Simulation(simulated(prepared.model, plan), "qdq" if mode == "qdq" else "cache", layers)
+
+
+def _rows(layers: Mapping[str, str], reasons: Mapping[str, str]) -> list[LayerRow]:
+    return [
+        LayerRow(name, precision, None if precision in QUANTIZED else reasons.get(name, precision))
+        for name, precision in layers.items()
+    ]
 
 
 def _is_onnx(path: PathLike) -> bool:
@@ -71,8 +82,6 @@ def _check_same_model(model: Model, other: Model, name: str) -> None:
         )
     if model.has_qdq:
         warn(f"{model.name} has Q/DQ nodes, so it cannot be the float reference. Give the float model first.")
-    elif not other.has_qdq:
-        warn(f"{name} has no Q/DQ nodes, so these figures say nothing about INT8.")
 
 
 def _has_output(model: Model, wanted: ir.Value) -> bool:

@@ -13,7 +13,7 @@ from calib.graph.model import Model
 from calib.graph.patterns.head import head_of
 from calib.graph.patterns.layers import find_layers
 from calib.graph.plugins import Plugins
-from calib.judge.layouts.decoded import Decode
+from calib.judge.detection.layout import Decode
 from calib.judge.rules import DEFAULT_CONFIDENCE, Labels, Metric, Rules, labelled
 from calib.progress import begin_stage, staged_progress
 from calib.quantize.plan.exclusions import find_exclusions
@@ -196,7 +196,7 @@ def _check_start(
             f"--max-drop has nothing to measure, because the outputs of {model.name} hold no classes or detections. "
             "Check the preprocessing, pass --task or --metric, or use --max-float."
         )
-    if max_drop is not None and has_labels and "drop" not in plain.score.scorecard.figures():
+    if max_drop is not None and has_labels and plain.score.evaluation.drop is None:
         raise CalibError(
             f"The outputs of {model.name} cannot be scored against these labels. Check the labels and --task."
         )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from calib.data.sample import Sample
-from calib.judge.scores import step_table
 from calib.quantize.qdq_model import QdqModel
 from calib.table.table import Table
 from calib.text import counted, notebook_html
@@ -43,10 +42,7 @@ class Tuning:
         return f"<{self._title()}>"
 
     def _repr_html_(self) -> str:
-        import pandas as pd
-
-        titles, *rows = step_table(self._figures["steps"], has_table=True)
-        return notebook_html(self._title(), pd.DataFrame(rows, columns=titles).set_index(titles[0]))
+        return notebook_html(self._title(), self.to_frame())
 
     def _title(self) -> str:
         return (

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from calib.cli.options.groups import flags_of
-from calib.errors import CalibError, warn
 from calib.judge.gates import Gates
 from calib.usercode import files_behind, load_function
 
@@ -15,7 +14,7 @@ _flag = flags_of("Scoring")
 
 @dataclass(frozen=True)
 class ScoringOptions:
-    labels: Path | None = _flag("The ground truth: a file of classes, a folder of YOLO labels, or COCO JSON.")
+    labels: Path | None = _flag("The ground truth: a file of classes, a folder of YOLO labels or masks, or COCO JSON.")
     task: str = _flag("How to read the outputs: auto, classify, detect, ssd, yolo, embed or none.", "auto")
     confidence: float = _flag("The lowest score at which a detection counts.", 0.25)
     metric: str | None = _flag("A file.py:function to run, which scores each sample.")
@@ -27,10 +26,7 @@ class ScoringOptions:
         return files_behind(self.labels, self.metric, self.decode)
 
     def arguments(self) -> dict[str, Any]:
-        if self.max_drop is not None and not self.metric and not 0 <= self.max_drop <= 1:
-            raise CalibError(f"--max-drop is {self.max_drop:g}. Give a fraction, such as 0.01 for one point.")
-        if self.max_drop == 1 and not self.metric:
-            warn("--max-drop is a fraction, so 1 allows any loss. For one point, pass 0.01.")
+        Gates(max_drop=self.max_drop).check_limits(has_metric=bool(self.metric))
         metric = load_function(self.metric) if self.metric else None
         return {
             "labels": self.labels,
