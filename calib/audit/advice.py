@@ -19,8 +19,7 @@ from calib.audit.range_effects import (
     outlier_tensors,
     range_effects,
 )
-from calib.judge.gates import Figures
-from calib.judge.verdict import POOR, RUINED, first_impression
+from calib.judge.evaluation import Evaluation
 from calib.stats.concerns import Concern, concerns, is_transformer
 from calib.stats.head import find_head
 from calib.stats.statistics import Statistics
@@ -53,7 +52,7 @@ class Advice:
 
 
 def advise(
-    stats: Statistics, table: Table, commands: Commands, *, measured: Figures | None = None
+    stats: Statistics, table: Table, commands: Commands, *, measured: Evaluation | None = None
 ) -> list[Advice]:
     """The warnings, worst first. If the outputs were `measured`, those figures judge the ranges, not the histograms."""
     by_rule: dict[str, list[Concern]] = {}
@@ -145,18 +144,16 @@ def _recalibration(commands: Commands, best: Sequence[RangeEffect] | None) -> Re
     return "Calibrate again with --method auto or --method mse.", None
 
 
-def _measured_loss(figures: Figures, outliers: Mapping[str, float], commands: Commands) -> Iterator[Advice]:
+def _measured_loss(found: Evaluation, outliers: Mapping[str, float], commands: Commands) -> Iterator[Advice]:
     """The ranges are the best that were found, so another table is no remedy."""
-    grade, evidence = first_impression(figures)
-    evidence = f"{evidence.removesuffix('.')} (simulated on {counted(figures['samples'], 'sample')})."
+    evidence, is_ruined = found.verdict("").evidence, any(each.is_ruin for each in found.checks)
+    evidence = f"{evidence.removesuffix('.')} (simulated on {counted(found.samples, 'sample')})."
     cause, tensors = _no_range_fits(outliers)
-    if grade in (POOR, RUINED):
-        harm = (
-            "ruins the model, so do not ship it" if grade == RUINED else "loses much of the model's accuracy"
-        )
+    if found.grade == "poor":
+        harm = "ruins the model, so do not ship it" if is_ruined else "loses much of the model's accuracy"
         message = f"This table {harm}. {evidence} {cause or 'No other method did better.'}"
         remedy = "Use calib tune, whose Q/DQ model rescales channels and refits weights as no table can."
-        severity: Grade = "severe" if grade == RUINED else "moderate"
+        severity: Grade = "severe" if is_ruined else "moderate"
         yield Advice("measured-loss", severity, message, remedy, commands.tune(), tensors)
     elif outliers:
         message = f"{cause} The table shows no large loss so far. {evidence}"

@@ -55,7 +55,9 @@ def command(
     from calib.quantize.evaluate import evaluate
 
     stream, models = source.open(data), [quantized, *(compare or [])]
-    check_outputs([(report, REPORT)], inputs=chain([model], models, scoring.files, stream.validation().source.files))
+    check_outputs(
+        [(report, REPORT)], inputs=chain([model], models, scoring.files, stream.validation().source.files)
+    )
     result = evaluate(
         model,
         models,

@@ -44,7 +44,10 @@ def summary(result: "Result") -> Iterator[str]:
 
 def _steps(result: "Result") -> Iterator[str]:
     if result.steps:
-        rows = [[each.name, f"{each.sqnr_db:.1f}", f"{each.loss:.2f}", "kept" * each.kept] for each in result.steps]
+        rows = [
+            [each.name, f"{each.sqnr_db:.1f}", f"{each.loss:.2f}", "kept" * each.kept]
+            for each in result.steps
+        ]
         yield from columns([["Step", "SQNR dB", "Loss", "(a loss of up to 1 is good)"], *rows], right=(1, 2))
 
 
@@ -62,7 +65,9 @@ def _breakdowns(outcome: "Outcome") -> Iterator[str]:
     for breakdown in (each for judgement in labelled for each in judgement.breakdowns):
         if worst := [part for part in breakdown.costliest[:_PARTS_SHOWN] if part.quantized < part.fp32]:
             yield f"The {breakdown.score} of {outcome.name} where it loses most, by {breakdown.by}:"
-            rows = [[f"{each.count:,}", f"{each.fp32:.1%}", f"{each.quantized:.1%}", each.title] for each in worst]
+            rows = [
+                [f"{each.count:,}", f"{each.fp32:.1%}", f"{each.quantized:.1%}", each.title] for each in worst
+            ]
             yield from columns([["Count", "FP32", "Quantized", ""], *rows], right=(0, 1, 2))
 
 
@@ -86,7 +91,9 @@ def _sensitivity(outcome: "Outcome") -> Iterator[str]:
     rows = [["Weights", "Activations", "Multiply-adds", "Layer"]]
     for each in layers[:_LAYERS_SHOWN]:
         weights = f"{each['weights_sqnr_db']:.1f}".replace("nan", "-")
-        rows.append([weights, f"{each['activations_sqnr_db']:.1f}", f"{each['macs'] / total:.1%}", each["layer"]])
+        rows.append(
+            [weights, f"{each['activations_sqnr_db']:.1f}", f"{each['macs'] / total:.1%}", each["layer"]]
+        )
     yield from columns(rows, right=(0, 1, 2))
 
 

@@ -8,7 +8,11 @@ from typing import Any
 from calib.judge.judge import FAIR, GOOD, POOR, Check, Judgement
 from calib.text import counted
 
-_HEADLINES = {GOOD: "is close to the float model", FAIR: "loses some accuracy", POOR: "loses too much to ship"}
+_HEADLINES = {
+    GOOD: "is close to the float model",
+    FAIR: "loses some accuracy",
+    POOR: "loses too much to ship",
+}
 _FEW_SAMPLES = 32
 # A decoder has dozens of outputs. All are graded, and the JSON has all.
 _JUDGES_SHOWN = 4
@@ -98,13 +102,17 @@ class Evaluation:
     @property
     def shown(self) -> list[Judgement]:
         """The judgements that deserve a reader's eye: the main one, and the worst of the rest."""
-        rest = sorted((each for each in self.judgements if each is not self._main), key=lambda each: each.worst.severity)
+        rest = sorted(
+            (each for each in self.judgements if each is not self._main), key=lambda each: each.worst.severity
+        )
         chosen = [self._main, *rest[::-1][: _JUDGES_SHOWN - 1]]
         return [each for each in self.judgements if any(each is other for other in chosen)]
 
     def verdict(self, name: str, *, misses_a_gate: bool = False) -> Verdict:
         if self.blank:
-            return Verdict(POOR, f"{name} cannot be evaluated.", self.blank, "Check the data and the preprocessing.")
+            return Verdict(
+                POOR, f"{name} cannot be evaluated.", self.blank, "Check the data and the preprocessing."
+            )
         worst, samples = self._worst, counted(self.samples, "sample")
         # What the labels show comes first, and a good model is described by its main figure.
         labelled = [each.accuracy.check for each in self.judgements if each.accuracy]
@@ -112,7 +120,9 @@ class Evaluation:
         evidence = " ".join(dict.fromkeys(check.evidence for check in checks))
         if worst.grade == FAIR and not worst.is_sure:
             evidence += f" So few samples ({self.samples:,}) cannot decide whether that is chance."
-            return Verdict(FAIR, f"{name} may lose some accuracy.", evidence, "Evaluate it on more samples.", False)
+            return Verdict(
+                FAIR, f"{name} may lose some accuracy.", evidence, "Evaluate it on more samples.", False
+            )
         if worst.grade == GOOD and self.samples < _FEW_SAMPLES:
             evidence += f" That rests on only {samples}."
         if worst.grade == GOOD and misses_a_gate:
@@ -131,7 +141,12 @@ class Evaluation:
         if self.drop is None:
             del overall["drop"]
         judges = [
-            {"kind": each.kind, "outputs": list(each.outputs), "grade": each.grade, "evidence": each.worst.evidence}
+            {
+                "kind": each.kind,
+                "outputs": list(each.outputs),
+                "grade": each.grade,
+                "evidence": each.worst.evidence,
+            }
             | {key: value for key, value in each.to_dict().items() if not key.startswith("per_")}
             for each in self.judgements
         ]

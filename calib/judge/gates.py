@@ -29,9 +29,13 @@ class Gates:
             if limit is not None and not 0 < limit <= 1:
                 raise CalibError(f"{option(name)} is {limit:g}. Give a fraction above 0, such as 0.98.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
-            raise CalibError(f"{option('min_sqnr')} is {self.min_sqnr:g}. Give a number of decibels, such as 20.")
+            raise CalibError(
+                f"{option('min_sqnr')} is {self.min_sqnr:g}. Give a number of decibels, such as 20."
+            )
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
-            raise CalibError(f"{option('max_drop')} is {self.max_drop:g}. Give a fraction, such as 0.01 for one point.")
+            raise CalibError(
+                f"{option('max_drop')} is {self.max_drop:g}. Give a fraction, such as 0.01 for one point."
+            )
 
     def __bool__(self) -> bool:
         return any(limit is not None for limit in astuple(self))
@@ -54,7 +58,9 @@ class Gates:
         """Refuse a gate that has nothing to measure. The float model's evaluation against itself will do."""
         self.check_limits(has_metric=any(not each.outputs for each in evaluation.judgements))
         if self and evaluation.blank:
-            raise CalibError(f"A gate has nothing to measure. {evaluation.blank} Check the data and the preprocessing.")
+            raise CalibError(
+                f"A gate has nothing to measure. {evaluation.blank} Check the data and the preprocessing."
+            )
         if self.min_agreement is not None and evaluation.agreement is None:
             raise CalibError(
                 f"{option('min_agreement')} has nothing to measure: the float model gives no classes, detections or "
@@ -67,7 +73,9 @@ class Gates:
         if self.max_drop is None or evaluation.drop is not None:
             return
         if evaluation.unfit_labels:
-            raise CalibError(f"{option('max_drop')} cannot be measured with these labels. {evaluation.unfit_labels}")
+            raise CalibError(
+                f"{option('max_drop')} cannot be measured with these labels. {evaluation.unfit_labels}"
+            )
         if needs_labels or evaluation.drop_against_float is None:
             other = option("min_sqnr" if evaluation.agreement is None else "min_agreement")
             raise CalibError(

@@ -109,7 +109,9 @@ class Accuracy:
         """For a share such as top-1. A small drop that is within chance is left to the other checks to grade."""
         drop, limits = fp32 - quantized, Limits(0.01, min(0.03, max(0.01, fp32 / 4)))
         before, after = f"{fp32:.1%}", f"{quantized:.1%}"
-        evidence = f"{title} stays at {before}" if before == after else f"{title} goes from {before} to {after}"
+        evidence = (
+            f"{title} stays at {before}" if before == after else f"{title} goes from {before} to {after}"
+        )
         is_sure = interval is not None and interval[0] > 0
         if not is_sure and limits.good + _ROUNDING < drop <= limits.fair:
             return cls(drop, Check(limits.good, limits, f"{evidence}, which may be chance."))
@@ -146,7 +148,13 @@ class Breakdown:
 
     def to_dict(self) -> dict[str, Any]:
         rows = [
-            {self.by: each.id, "name": each.name, "count": each.count, "fp32": each.fp32, "int8": each.quantized}
+            {
+                self.by: each.id,
+                "name": each.name,
+                "count": each.count,
+                "fp32": each.fp32,
+                "int8": each.quantized,
+            }
             for each in self.parts
         ]
         return {f"per_{self.by}": rows}

@@ -58,7 +58,9 @@ class Pair:
         return mask[0] if mask is not None and len(mask) == 1 else None
 
 
-def pairs_of(batch: Batch, fp32: Feeds, quantized: Feeds, reordered: frozenset[str] = frozenset()) -> Iterator[Pair]:
+def pairs_of(
+    batch: Batch, fp32: Feeds, quantized: Feeds, reordered: frozenset[str] = frozenset()
+) -> Iterator[Pair]:
     sides = (batch.split(_joined(each)) for each in (batch.feeds, fp32, quantized))
     for sample, geometry, feeds, exact, rounded in zip(batch.samples, batch.geometries, *sides, strict=True):
         yield Pair(sample, geometry or _filling(feeds), feeds, exact, rounded, reordered)
@@ -75,7 +77,9 @@ def _joined(tensors: Feeds) -> Feeds:
         parts = [np.ravel(list(item.values()) if isinstance(item, dict) else item) for item in items]
         return np.concatenate(parts or [np.zeros(0)]).reshape(1, -1, 1)
 
-    return {name: column(each) if isinstance(each, list) else np.asarray(each) for name, each in tensors.items()}
+    return {
+        name: column(each) if isinstance(each, list) else np.asarray(each) for name, each in tensors.items()
+    }
 
 
 def _filling(feeds: Feeds) -> Geometry:
@@ -91,7 +95,9 @@ def _of_one_shape(fp32: np.ndarray, quantized: np.ndarray) -> tuple[np.ndarray, 
         return fp32, quantized
     if fp32.size == quantized.size:
         return fp32, quantized.reshape(fp32.shape)
-    axes = [axis for axis, sizes in enumerate(zip(fp32.shape, quantized.shape, strict=False)) if len({*sizes}) > 1]
+    axes = [
+        axis for axis, sizes in enumerate(zip(fp32.shape, quantized.shape, strict=False)) if len({*sizes}) > 1
+    ]
     if fp32.ndim != quantized.ndim or len(axes) > 1:
         return fp32, np.zeros_like(fp32)
     return (

@@ -154,7 +154,9 @@ class Scorecard:
         unfit = None
         if panel.expects_labels and not any(each.accuracy for each in judgements):
             reasons = (each.unfit_labels for each in judgements if each.unfit_labels)
-            unfit = next(reasons, f"No output was read as what they label. Set {option('task')} or {option('metric')}.")
+            unfit = next(
+                reasons, f"No output was read as what they label. Set {option('task')} or {option('metric')}."
+            )
         outputs = [
             OutputNoise(
                 name,
@@ -173,13 +175,21 @@ class Scorecard:
         if not (name := next((name for name in judge.outputs if self._broken[name]), None)):
             return found
         evidence = f"It gives NaN or infinity in '{name}' for {counted(self._broken[name], 'sample')}."
-        figures = [replace(each, value=-math.inf) if each.key == "sqnr_db" else each for each in found.figures]
-        return replace(found, checks=[Check(math.inf, Limits(1, 1), evidence), *found.checks], figures=figures)
+        figures = [
+            replace(each, value=-math.inf) if each.key == "sqnr_db" else each for each in found.figures
+        ]
+        return replace(
+            found, checks=[Check(math.inf, Limits(1, 1), evidence), *found.checks], figures=figures
+        )
 
 
-def _notes(model: Model, rules: Rules, judges: Sequence[Judge], outputs: Sequence[str], example: Pair) -> Iterator[str]:
+def _notes(
+    model: Model, rules: Rules, judges: Sequence[Judge], outputs: Sequence[str], example: Pair
+) -> Iterator[str]:
     if blocked := [name for name in model.outputs if name not in outputs]:
-        instead = "" if set(outputs) <= set(model.outputs) else f", so the model is judged at {some(outputs, 3)}"
+        instead = (
+            "" if set(outputs) <= set(model.outputs) else f", so the model is judged at {some(outputs, 3)}"
+        )
         yield f"A plugin node hides {some(blocked, 3)}{instead}. Give a NumPy reference for it to judge all."
     if rules.task != "auto":
         return
@@ -200,7 +210,9 @@ def _check_float(pair: Pair, outputs: Sequence[str]) -> None:
     for name in outputs:
         array = pair.fp32[name]
         if array.dtype.kind == "f" and array.size and np.isnan(array.flat[0]) and np.isnan(array).all():
-            raise CalibError(f"{pair.sample.name}: the float model gives NaN in '{name}'. Check the preprocessing.")
+            raise CalibError(
+                f"{pair.sample.name}: the float model gives NaN in '{name}'. Check the preprocessing."
+            )
 
 
 def _minkowski(fp32: np.ndarray, quantized: np.ndarray, p: float) -> float:

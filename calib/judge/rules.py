@@ -52,8 +52,6 @@ class Rules:
     mask_folder: Path | None = None
     class_names: Mapping[int, str] = field(default_factory=dict)
     stated: Stated | None = None
-    # False for labels that came with the data, unasked.
-    has_given_labels: bool = False
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
@@ -80,10 +78,10 @@ def labelled(
     model: Model, data: BatchStream | Data, labels: Labels | None, rules: Rules
 ) -> tuple[BatchStream, Rules]:
     """Class labels go to the stream. Boxes, masks, and what the files state go to the rules."""
-    stream = as_stream(data).for_inputs(model.inputs)
+    stream = as_stream(data).for_model(model)
     stated, dataset = Stated.read(model.ir.metadata_props), stream.dataset
     names = (dataset and dataset.names) or (stated and stated.names) or {}
-    rules = replace(rules, stated=stated, class_names=names, has_given_labels=labels is not None)
+    rules = replace(rules, stated=stated, class_names=names)
     keypoints = _keypoint_values(stated, dataset)
     path = Path(labels) if isinstance(labels, str | os.PathLike) else None
     if path and path.is_dir() and not any(path.rglob("*.txt")) and any(path.rglob("*.png")):
@@ -102,7 +100,11 @@ def labelled(
                 "or a COCO .json file. Check the path."
             )
         return stream.with_labels(labels), rules
-    if dataset and rules.may_detect and any(dataset.label_file(each.name).is_file() for each in stream.samples()):
+    if (
+        dataset
+        and rules.may_detect
+        and any(dataset.label_file(each.name).is_file() for each in stream.samples())
+    ):
         return stream, replace(rules, box_labels=YoloLabels(dataset.path, dataset.label_file, keypoints))
     return stream, rules
 

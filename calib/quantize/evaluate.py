@@ -125,7 +125,7 @@ def evaluate(
     tell_of(evaluations[0])
     return Result(
         model_name=loaded.name,
-        outcomes=outcomes,
+        outcomes=_raced(outcomes),
         best=min(range(len(outcomes)), key=lambda index: _rank(outcomes[index])),
         gates=gates,
         passed=not any(each.missed for each in outcomes),
@@ -147,8 +147,23 @@ def _opened(
     if isinstance(given, str | os.PathLike) and is_engine(given):
         runner = engines.enter_context(open_engine(given, model, scorer.panel.outputs))
         return Outcome(name, "engine", precision="unknown"), runner
-    made = simulation(model, given, mode, name)
-    return Outcome(name, made.mode, made.precision, layers=made.layers), made.model
+    made = simulation(model, given, mode, name, scorer.example)
+    return Outcome(name, made.mode, made.precision, layers=made.layers, speed=made.speed), made.model
+
+
+def _raced(outcomes: list[Outcome]) -> list[Outcome]:
+    """Each engine's speed is told against that of the slowest."""
+    slowest = max(outcomes, key=lambda each: each.latency_ms or 0)
+    return [
+        replace(
+            each,
+            speed=f"{each.name} takes {each.latency_ms:.2f} ms, and {slowest.name} {slowest.latency_ms:.2f} ms: "
+            f"{slowest.latency_ms / each.latency_ms:.2f} times as fast.",
+        )
+        if each.latency_ms and slowest.latency_ms and each is not slowest
+        else each
+        for each in outcomes
+    ]
 
 
 def _rank(outcome: Outcome) -> tuple[float, ...]:
@@ -159,11 +174,17 @@ def _rank(outcome: Outcome) -> tuple[float, ...]:
 
 def _check_sensitivity(first: Quantized, stream: BatchStream, *, has_float_model: bool) -> None:
     if stream.count is None:
-        raise CalibError(f"{option('sensitivity')} reads the data twice, so it cannot use a pipe. Save it to a file.")
+        raise CalibError(
+            f"{option('sensitivity')} reads the data twice, so it cannot use a pipe. Save it to a file."
+        )
     if is_engine(first):
-        raise CalibError(f"{first} is an engine, whose layers cannot be run alone. Give its table or Q/DQ model.")
+        raise CalibError(
+            f"{first} is an engine, whose layers cannot be run alone. Give its table or Q/DQ model."
+        )
     if has_float_model:
-        raise CalibError(f"{option('sensitivity')} cannot be used with {option('float_model')}. Leave one out.")
+        raise CalibError(
+            f"{option('sensitivity')} cannot be used with {option('float_model')}. Leave one out."
+        )
 
 
 def _stand_in(other: Model, model: Model) -> Model:

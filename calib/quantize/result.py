@@ -112,7 +112,11 @@ class Outcome:
             yield "Latency", "", f"{self.latency_ms:.2f} ms"
         shown = self.evaluation.shown if self.evaluation else []
         for judgement in shown:
-            prefix = f"{judgement.name}: " if judgement.outputs and sum(bool(each.outputs) for each in shown) > 1 else ""
+            prefix = (
+                f"{judgement.name}: "
+                if judgement.outputs and sum(bool(each.outputs) for each in shown) > 1
+                else ""
+            )
             for figure in judgement.figures:
                 yield prefix + figure.title, figure.fp32.text if figure.fp32 else "", figure.text
         if self.verdict:
@@ -120,7 +124,9 @@ class Outcome:
 
     def to_dict(self) -> dict[str, Any]:
         counts = Counter(layer.precision for layer in self.layers)
-        layers = {f"layers_{each}": counts[each] for each in PRECISIONS} | {"layers_float": len(self.float_layers)}
+        layers = {f"layers_{each}": counts[each] for each in PRECISIONS} | {
+            "layers_float": len(self.float_layers)
+        }
         optional = {
             "latency_ms": self.latency_ms,
             "tensorrt": self.tensorrt,
@@ -134,7 +140,8 @@ class Outcome:
             **(dict.fromkeys(layers) if self.kind == "engine" else layers),
             **(self.evaluation.to_dict() if self.evaluation else {}),
             "float_layers": [
-                {"layer": each.name, "reason": each.reason, "macs_share": each.macs_share} for each in self.float_layers
+                {"layer": each.name, "reason": each.reason, "macs_share": each.macs_share}
+                for each in self.float_layers
             ],
             "float_macs_share": self.float_macs_share,
             **{key: value for key, value in optional.items() if value is not None},
@@ -144,7 +151,11 @@ class Outcome:
 
     def _remedy(self, grade: str) -> str:
         if self.kind == "engine":
-            return "" if grade == GOOD else "Compare it with its table or Q/DQ model, to see whether the build is at fault."
+            return (
+                ""
+                if grade == GOOD
+                else "Compare it with its table or Q/DQ model, to see whether the build is at fault."
+            )
         if grade == GOOD:
             return "Before you ship it, build an engine and evaluate that too."
         if self.kind == "cache":
@@ -209,7 +220,9 @@ class Result:
         engines = sum(each.kind == "engine" for each in self.outcomes)
         how = "Quantization is simulated, not run on an engine."
         if engines:
-            how = "It ran on an engine." if engines == len(self.outcomes) else "All but engines are simulated."
+            how = (
+                "It ran on an engine." if engines == len(self.outcomes) else "All but engines are simulated."
+            )
         layouts = [name for each in evaluation.judgements for key, name in each.facts if key == "layout"]
         read_as = f", with outputs read as {layouts[0]}" if layouts else ""
         return f"Evaluated on {counted(evaluation.samples, 'sample')}{read_as}. {how}"
@@ -222,8 +235,13 @@ class Result:
             for title, fp32, cell in outcome.rows():
                 row = rows.setdefault(title, [fp32, *[""] * len(self.outcomes)])
                 row[column] = cell
-        order = sorted(rows, key=lambda title: (not title.startswith(("Run", "Sim", "Layers", "Lat")), title == "Grade"))
-        table = [["", "FP32", *(each.name for each in self.outcomes)], *([title, *rows[title]] for title in order)]
+        order = sorted(
+            rows, key=lambda title: (not title.startswith(("Run", "Sim", "Layers", "Lat")), title == "Grade")
+        )
+        table = [
+            ["", "FP32", *(each.name for each in self.outcomes)],
+            *([title, *rows[title]] for title in order),
+        ]
         return table if any(row[0] for row in rows.values()) else [[row[0], *row[2:]] for row in table]
 
     def to_dict(self) -> dict[str, Any]:
@@ -260,7 +278,9 @@ class Result:
 
         (_, *names), *rows = ([*map(printable, row)] for row in self.figure_table())
         frame = pd.DataFrame([row[1:] for row in rows], [row[0] for row in rows], names)
-        verdicts = (f"{each.verdict.headline} {each.verdict.evidence}" for each in self.outcomes if each.verdict)
+        verdicts = (
+            f"{each.verdict.headline} {each.verdict.evidence}" for each in self.outcomes if each.verdict
+        )
         return notebook_html(" ".join([*verdicts, *self.missed, self.caption]), frame)
 
     @property

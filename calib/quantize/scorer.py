@@ -57,6 +57,8 @@ class Scorer:
         self._float: Runner | None = device.runner(model, list(dict.fromkeys(wanted)))
         examples = [] if isinstance(rules, Panel) else self._examples()
         self.panel = rules if isinstance(rules, Panel) else Panel.seat(model, rules, examples)
+        # The inputs of one batch, if any was run.
+        self.example = examples[0][0].feeds if examples else None
         self._seen = examples if isinstance(data, BatchStream) else []
 
     def evaluate(
@@ -95,7 +97,9 @@ class Scorer:
     def passes(self, candidates: Sequence[Model | Runner], count: int | None = None) -> Iterator[Pass]:
         runners = [self._runner(each) if isinstance(each, Model) else each for each in candidates]
         is_stream, batch = isinstance(self._data, BatchStream), None
-        with progress_bar("Evaluating", self._count if count is None else min(count, self._count or count)) as advance:
+        with progress_bar(
+            "Evaluating", self._count if count is None else min(count, self._count or count)
+        ) as advance:
             for _, found in self._run(islice(self._jobs, count), runners):
                 for batch, fp32, results in found:
                     yield batch, fp32, results
@@ -126,7 +130,9 @@ class Scorer:
                 head.append((index, partial(list, [batch for batch, *_ in found])))
                 for batch, fp32, _ in found:
                     examples.append((batch, fp32))
-                    useful += len(batch.samples) * any(isinstance(each, list) or each.any() for each in fp32.values())
+                    useful += len(batch.samples) * any(
+                        isinstance(each, list) or each.any() for each in fp32.values()
+                    )
                     held += bytes_in(batch.feeds) + bytes_in(fp32)
         self._jobs = list((dict(jobs) | dict(head)).items()) if isinstance(jobs, list) else chain(head, rest)
         if not examples and isinstance(self._data, BatchStream):
@@ -142,7 +148,10 @@ class Scorer:
 
         for index, found in self._device.map_stacks(run, jobs, lambda job: (job[0], job[1]())):
             size = sum(bytes_in(fp32) for _, fp32, _ in found)
-            if not isinstance(self._data, BatchStream) and size * len(self._data) <= self._device.memory.outputs:
+            if (
+                not isinstance(self._data, BatchStream)
+                and size * len(self._data) <= self._device.memory.outputs
+            ):
                 self._kept[index] = [fp32 for _, fp32, _ in found]
             yield index, found
 
@@ -152,7 +161,9 @@ class Scorer:
         else:
             run = self._float
             assert run is not None
-            done = [each for batch in batches for each in attempted(lambda one: run(one.feeds), batch, self._skip)]
+            done = [
+                each for batch in batches for each in attempted(lambda one: run(one.feeds), batch, self._skip)
+            ]
         return [(batch, fp32, [runner(batch.feeds) for runner in runners]) for batch, fp32 in done]
 
     def _together(

@@ -20,8 +20,8 @@ from calib.graph.patterns.layers import Layer
 from calib.graph.plugins import Plugins
 from calib.graph.queries import name_of
 from calib.judge.detection.layout import Decode
-from calib.judge.rules import Rules, labelled
 from calib.judge.noise import decibels
+from calib.judge.rules import Rules, labelled
 from calib.quantize.plan.placement import place
 from calib.quantize.plan.plan import node_of
 from calib.quantize.prepare import prepare, require_fit

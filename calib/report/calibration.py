@@ -32,7 +32,7 @@ class Calibration:
     @cached_property
     def advice(self) -> list[Advice]:
         score = self.measured.scores.get("auto") if self.measured else None
-        figures = {**score.scorecard.figures(), "sqnr_db": score.sqnr_db} if score else None
+        figures = score.evaluation if score else None
         return advise(self.statistics, self.table, self.commands, measured=figures)
 
     @cached_property

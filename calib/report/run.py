@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import PurePath
 from statistics import median
+from typing import Any
 
 from calib.audit.range_effects import GOOD_DB, POOR_DB, fused_tensors, most_clipped, range_effects
 from calib.audit.summary import axis_limits
 from calib.files import PathLike
-from calib.judge.gates import Figures
 from calib.report.calibration import Calibration
 from calib.report.page import write_page
 from calib.report.run_dialog import dialog_data
@@ -17,7 +17,7 @@ from calib.text import counted
 _LISTED = 8
 
 
-def write_run_report(path: PathLike, run: Calibration, sensitivity: Sequence[Figures] = ()) -> None:
+def write_run_report(path: PathLike, run: Calibration, sensitivity: Sequence[dict[str, Any]] = ()) -> None:
     """`sensitivity` has a row for each layer."""
     stats, provenance, fused = run.statistics, run.statistics.provenance, fused_tensors(run.statistics)
     effects = {each.name: each for each in range_effects(run.table, stats)}

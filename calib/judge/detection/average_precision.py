@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.jit import compiled
 from calib.judge.detection.boxes import Boxes, iou
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -40,9 +39,14 @@ def match(
     pairs = iou(found, truth.boxes, truth.crowds) * (found.classes[:, None] == truth.boxes.classes)
     outcomes = np.full((len(iou_thresholds), len(found)), MISS, np.int8)
     outcomes[:, (found.areas < size[0]) | (found.areas > size[1])] = IGNORED
-    _match_greedily(
-        pairs, truth.counts(size), truth.crowds, iou_thresholds, np.empty(len(truth.boxes), bool), outcomes
-    )
+    counts, taken = truth.counts(size), np.zeros((len(iou_thresholds), len(truth.boxes)), bool)
+    for box in np.flatnonzero(pairs.max(1, initial=0) >= iou_thresholds[0]):
+        free = (pairs[box] >= iou_thresholds[:, None]) & (truth.crowds | ~taken)
+        # An object that counts goes before any that does not, and of equals the last, as in pycocotools.
+        best = len(counts) - 1 - np.where(free, pairs[box] + counts, -1)[:, ::-1].argmax(1)
+        (levels,) = np.nonzero(free.any(1))
+        taken[levels, best[levels]] = True
+        outcomes[levels, box] = np.where(counts[best[levels]], HIT, IGNORED)
     return outcomes
 
 
@@ -62,10 +66,14 @@ class AveragePrecision:
         outcomes = [
             match(boxes, truth, IOU_THRESHOLDS, size) for boxes, truth in zip(found, truths, strict=True)
         ]
-        self._outcomes = np.hstack(outcomes).take(order, axis=1)
+        outcomes_in_order, classes = np.hstack(outcomes).take(order, axis=1), classes[order]
         self._found_in = _images_of([each.classes for each in found])[order]
-        self._starts = np.searchsorted(classes[order], self.classes, "left")
-        self._stops = np.searchsorted(classes[order], self.classes, "right")
+        # Precision peaks only at a hit, so misses need only be counted. Nearly all boxes miss at every threshold.
+        self._at = np.flatnonzero((outcomes_in_order != MISS).any(0) & np.isin(classes, self.classes))
+        self._outcomes = outcomes_in_order[:, self._at]
+        self._rows = np.searchsorted(self.classes, classes[self._at])
+        self._class_starts = np.searchsorted(classes, classes[self._at])
+        self._first_at = np.searchsorted(self._rows, self._rows)
         self._once = np.ones(len(found), np.int64)
 
     def table(self, draws: np.ndarray | None = None) -> np.ndarray:
@@ -75,51 +83,24 @@ class AveragePrecision:
         """
         draws = self._once if draws is None else draws
         wanted = np.bincount(self._wanted, draws[self._wanted_in], len(self.classes))
-        weights, present = draws[self._found_in], np.flatnonzero(wanted)
-        best = np.zeros((len(present), len(IOU_THRESHOLDS), len(_RECALLS)))
-        for curves, row in zip(best, present, strict=True):
-            _sweep(self._outcomes, weights, self._starts[row], self._stops[row], wanted[row], curves)
-        return np.maximum.accumulate(best[..., ::-1], axis=2).mean(2)
+        weights, own = draws[self._found_in], np.arange(len(self._at))
+        are_hits = (self._outcomes == HIT) * weights[self._at]
+        hits = _sums(are_hits, self._first_at, own)
+        ignored = _sums((self._outcomes == IGNORED) * weights[self._at], self._first_at, own)
+        boxes = _sums(weights, self._class_starts, self._at) - ignored
+        levels, at = np.nonzero(are_hits)
+        rows, hits = self._rows[at], hits[levels, at]
+        steps = np.searchsorted(_RECALLS, hits / wanted[rows], "right") - 1
+        best = np.zeros((len(self.classes), len(IOU_THRESHOLDS), len(_RECALLS)))
+        np.maximum.at(best, (rows, levels, steps), hits / boxes[levels, at])
+        return np.asarray(np.maximum.accumulate(best[wanted > 0, :, ::-1], axis=2).mean(2))
+
+
+def _sums(values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Along the last axis, from each start to its end, both included."""
+    running = values.cumsum(-1)
+    return np.asarray(running[..., ends] - running[..., starts] + values[..., starts])
 
 
 def _images_of(entries: Sequence[np.ndarray]) -> np.ndarray:
     return np.repeat(np.arange(len(entries)), [len(each) for each in entries])
-
-
-@compiled
-def _match_greedily(
-    pairs: np.ndarray,
-    counts: np.ndarray,
-    crowds: np.ndarray,
-    iou_thresholds: np.ndarray,
-    taken: np.ndarray,
-    outcomes: np.ndarray,
-) -> None:
-    for level, least in enumerate(iou_thresholds):
-        taken[:] = False
-        for box in range(len(pairs)):
-            best, best_rank = -1, 0.0
-            for other, overlap in enumerate(pairs[box]):
-                rank = overlap + counts[other]  # An object that counts goes before any that does not.
-                if overlap >= least and rank >= best_rank and (crowds[other] or not taken[other]):
-                    best, best_rank = other, rank
-            if best >= 0:
-                taken[best] = True
-                outcomes[level, box] = HIT if counts[best] else IGNORED
-
-
-@compiled
-def _sweep(
-    outcomes: np.ndarray, weights: np.ndarray, start: int, stop: int, wanted: float, curves: np.ndarray
-) -> None:
-    """Lower the threshold over one class's boxes, and note the best precision at each recall."""
-    for level in range(len(outcomes)):
-        hits = misses = step = 0
-        for box in range(start, stop):
-            if outcomes[level, box] == MISS:
-                misses += weights[box]
-            elif outcomes[level, box] == HIT and weights[box]:
-                hits += weights[box]
-                while step + 1 < len(_RECALLS) and _RECALLS[step + 1] <= hits / wanted:
-                    step += 1
-                curves[level, step] = max(curves[level, step], hits / (hits + misses))

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calib.jit import compiled
-
 _MAX_CANDIDATES = 30_000
+_CHUNK = 256
 _TINY = 1e-12
 
 
@@ -48,7 +47,9 @@ class Boxes:
     def moved(self, factors: np.ndarray, offsets: np.ndarray) -> "Boxes":
         """The boxes with x and y multiplied by `factors`, then shifted by `offsets`."""
         spreads = None if self.spreads is None else self.spreads * np.outer(factors, factors)
-        return replace(self, corners=self.corners * np.tile(factors, 2) + np.tile(offsets, 2), spreads=spreads)
+        return replace(
+            self, corners=self.corners * np.tile(factors, 2) + np.tile(offsets, 2), spreads=spreads
+        )
 
     def turned(self, angles: np.ndarray) -> "Boxes":
         """Each box rotated about its centre, clockwise on the image, in radians."""
@@ -66,7 +67,11 @@ def from_centres(boxes: np.ndarray) -> np.ndarray:
 
 
 def ranked(
-    corners: np.ndarray, classes: np.ndarray, scores: np.ndarray, confidence: float, extras: np.ndarray | None = None
+    corners: np.ndarray,
+    classes: np.ndarray,
+    scores: np.ndarray,
+    confidence: float,
+    extras: np.ndarray | None = None,
 ) -> Boxes:
     """The boxes that are finite and reach `confidence`, the best first."""
     best = _best(corners, scores, confidence)
@@ -87,27 +92,24 @@ def candidates(
 
 def suppress(found: Boxes, overlap: float, most: int) -> Boxes:
     """Per-class NMS at the IoU threshold `overlap`, which keeps up to `most` boxes."""
-    kept = np.empty(most, np.int64)
-    if found.spreads is None:
-        return found[kept[: _suppress(found.corners, found.classes, overlap, kept)]]
-    is_left, count = np.ones(len(found), bool), 0
-    while count < most and is_left.any():
-        kept[count] = best = is_left.argmax()
-        rivals = np.flatnonzero(is_left & (found.classes == found.classes[best]))
-        is_left[rivals] = iou(found[kept[count : count + 1]], found[rivals])[0] <= overlap
-        is_left[best], count = False, count + 1
-    return found[kept[:count]]
+    kept: list[int] = []
+    # Most candidates score too little to be reached, so the best few are tried first.
+    for start in range(0, len(found), _CHUNK):
+        rest = np.arange(start, min(start + _CHUNK, len(found)))
+        rest = rest[~_are_duplicates(found[np.array(kept, int)], found[rest], overlap).any(0)]
+        duplicates, is_left = _are_duplicates(found[rest], found[rest], overlap), np.ones(len(rest), bool)
+        for row, index in enumerate(rest.tolist()):
+            if is_left[row]:
+                kept.append(index)
+                is_left[duplicates[row]] = False
+        if len(kept) >= most:
+            break
+    return found[np.array(kept[:most], int)]
 
 
 def iou(some: Boxes, others: Boxes, crowds: np.ndarray | bool = False) -> np.ndarray:
     """Every pair's intersection over union. As in COCO, with a crowd it is over the first box's area."""
-    if some.spreads is not None and others.spreads is not None:
-        return _probiou(some.centres[:, None] - others.centres, some.spreads[:, None], others.spreads[None])
-    a, b = some.corners[:, None], others.corners[None]
-    sides = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)
-    shared = sides[..., 0] * sides[..., 1]
-    union = some.sizes.prod(1)[:, None] + np.where(crowds, 0, others.sizes.prod(1) - shared)
-    return np.divide(shared, union, out=np.zeros(shared.shape), where=union > 0)
+    return _overlaps(some, np.arange(len(some))[:, None], others, np.arange(len(others)), crowds)
 
 
 def matched(some: Boxes, others: Boxes, least_iou: float) -> tuple[np.ndarray, np.ndarray]:
@@ -116,13 +118,38 @@ def matched(some: Boxes, others: Boxes, least_iou: float) -> tuple[np.ndarray, n
 
     overlaps = iou(some, others) * (some.classes[:, None] == others.classes)
     gaps = np.abs(some.scores[:, None] - others.scores).clip(max=1)
-    rows, columns = linear_sum_assignment(np.where(overlaps >= least_iou, 1 + overlaps - gaps, 0), maximize=True)
+    rows, columns = linear_sum_assignment(
+        np.where(overlaps >= least_iou, 1 + overlaps - gaps, 0), maximize=True
+    )
     are_same = overlaps[rows, columns] >= least_iou
     return rows[are_same], columns[are_same]
 
 
+def _are_duplicates(some: Boxes, others: Boxes, overlap: float) -> np.ndarray:
+    """Only pairs of one class are measured, which are few."""
+    are_alike = some.classes[:, None] == others.classes
+    rows, columns = np.nonzero(are_alike)
+    are_alike[rows, columns] = _overlaps(some, rows, others, columns) > overlap
+    return np.asarray(are_alike)
+
+
+def _overlaps(
+    some: Boxes, rows: np.ndarray, others: Boxes, columns: np.ndarray, crowds: np.ndarray | bool = False
+) -> np.ndarray:
+    if some.spreads is not None and others.spreads is not None:
+        gaps = some.centres[rows] - others.centres[columns]
+        return _probiou(gaps, some.spreads[rows], others.spreads[columns])
+    a, b = ([side[which] for side in boxes.corners.T] for boxes, which in ((some, rows), (others, columns)))
+    width, height = ((np.minimum(a[i + 2], b[i + 2]) - np.maximum(a[i], b[i])).clip(0) for i in range(2))
+    shared = width * height
+    union = some.sizes.prod(1)[rows] + np.where(crowds, 0, others.sizes.prod(1)[columns] - shared)
+    return np.divide(shared, union, out=np.zeros(shared.shape), where=union > 0)
+
+
 def _best(corners: np.ndarray, scores: np.ndarray, confidence: float) -> np.ndarray:
-    (usable,) = np.nonzero((scores >= np.float32(confidence)) & np.isfinite(corners).all(1) & np.isfinite(scores))
+    (usable,) = np.nonzero(
+        (scores >= np.float32(confidence)) & np.isfinite(corners).all(1) & np.isfinite(scores)
+    )
     return usable[np.argsort(-scores[usable], kind="stable")[:_MAX_CANDIDATES]]
 
 
@@ -136,22 +163,3 @@ def _probiou(gaps: np.ndarray, some: np.ndarray, others: np.ndarray) -> np.ndarr
 
 def _determinants(spreads: np.ndarray) -> np.ndarray:
     return np.asarray((spreads[..., 0, 0] * spreads[..., 1, 1] - spreads[..., 0, 1] ** 2).clip(_TINY))
-
-
-@compiled
-def _suppress(corners: np.ndarray, classes: np.ndarray, overlap: float, kept: np.ndarray) -> int:
-    count = 0
-    for new in range(len(classes)):
-        for old in kept[:count]:
-            if classes[old] == classes[new]:
-                a, b = corners[old], corners[new]
-                shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
-                union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
-                if shared > overlap * union:
-                    break
-        else:
-            kept[count] = new
-            count += 1
-            if count == len(kept):
-                break
-    return count

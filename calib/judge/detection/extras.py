@@ -36,7 +36,9 @@ class Extras:
     def errors(self, pair: Pair, fp32: Boxes, quantized: Boxes) -> np.ndarray:
         """From 0 to 1, for each detection that both models made."""
         before, after = _columns(fp32), _columns(quantized)
-        return np.asarray(np.minimum(np.square(after - before).sum(1) / (np.square(before).sum(1) + 1e-12), 1))
+        return np.asarray(
+            np.minimum(np.square(after - before).sum(1) / (np.square(before).sum(1) + 1e-12), 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Masks(Extras):
         sides = pair.both(self.prototypes)
         rows, columns = sides[0].shape[2:]
         cells = fp32.corners * np.tile(np.divide((columns, rows), pair.geometry.canvas[::-1]), 2)
-        windows = np.hstack([np.floor(cells[:, :2]), np.ceil(cells[:, 2:])]).clip(0, max(rows, columns)).astype(int)
+        windows = (
+            np.hstack([np.floor(cells[:, :2]), np.ceil(cells[:, 2:])]).clip(0, max(rows, columns)).astype(int)
+        )
         errors = np.zeros(len(fp32))
         for row, (left, top, right, bottom) in enumerate(windows):
             before, after = (
@@ -105,7 +109,9 @@ class Angles(Extras):
         return np.asarray(-np.expm1(-np.square(turns / _ANGLE_SCALE) / 2))
 
 
-def recognise(found: Sequence[Boxes], outputs: Feeds, stated: Stated | None, task: str | None) -> Extras | None:
+def recognise(
+    found: Sequence[Boxes], outputs: Feeds, stated: Stated | None, task: str | None
+) -> Extras | None:
     """From the float model's boxes in a few samples, and the `task` that the model's metadata names."""
     if found[0].extras is None or not (width := found[0].extras.shape[1]):
         return None
@@ -118,19 +124,27 @@ def recognise(found: Sequence[Boxes], outputs: Feeds, stated: Stated | None, tas
         return Keypoints(stated.kpt_shape[1])
     corners = np.concatenate([each.corners for each in found])
     for each in (3, 2):
-        if len(columns) and not width % each and _are_keypoints(columns.reshape(len(columns), -1, each), corners):
+        if (
+            len(columns)
+            and not width % each
+            and _are_keypoints(columns.reshape(len(columns), -1, each), corners)
+        ):
             return Keypoints(each)
     return Extras()
 
 
 def _prototypes(outputs: Feeds, width: int) -> str | None:
-    return next((name for name, array in outputs.items() if array.ndim == 4 and array.shape[1] == width), None)
+    return next(
+        (name for name, array in outputs.items() if array.ndim == 4 and array.shape[1] == width), None
+    )
 
 
 def _are_keypoints(points: np.ndarray, corners: np.ndarray) -> bool:
     """Whether most lie in or near their boxes."""
     reach = (corners[:, 2:] - corners[:, :2])[:, None] / 2
-    are_near = (points[..., :2] >= corners[:, None, :2] - reach) & (points[..., :2] <= corners[:, None, 2:] + reach)
+    are_near = (points[..., :2] >= corners[:, None, :2] - reach) & (
+        points[..., :2] <= corners[:, None, 2:] + reach
+    )
     return bool(are_near.all(2).mean() > 0.75 and are_probabilities(points[..., 2:]).all())
 
 

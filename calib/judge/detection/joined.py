@@ -7,8 +7,8 @@ import numpy as np
 
 from calib.errors import CalibError, option
 from calib.graph.inputs import Feeds
-from calib.judge.detection.boxes import from_centres
 from calib.judge.detection import layout
+from calib.judge.detection.boxes import from_centres
 from calib.judge.detection.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
 
 _CONFIDENT = 0.25

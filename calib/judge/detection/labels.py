@@ -43,7 +43,9 @@ class YoloLabels:
         boxes = read_labels(path, self.keypoints, are_rotated=self.are_rotated)
         return GroundTruth.of(boxes.moved(np.flip(size), np.zeros(2))), size
 
-    def numbered(self, truths: Sequence[GroundTruth], found: Sequence[Boxes], names: Mapping[int, str]) -> Numbered:
+    def numbered(
+        self, truths: Sequence[GroundTruth], found: Sequence[Boxes], names: Mapping[int, str]
+    ) -> Numbered:
         """The objects under the model's own class numbers, and the names of those."""
         if any((truth.boxes.classes >= len(_COCO_IDS)).any() for truth in truths):
             return truths, names
@@ -97,7 +99,9 @@ class CocoLabels:
         boxes = Boxes(rows[:, :4], rows[:, 4].astype(int), np.ones(len(rows)))
         return GroundTruth(boxes, rows[:, 5], rows[:, 6] > 0), stated
 
-    def numbered(self, truths: Sequence[GroundTruth], found: Sequence[Boxes], names: Mapping[int, str]) -> Numbered:
+    def numbered(
+        self, truths: Sequence[GroundTruth], found: Sequence[Boxes], names: Mapping[int, str]
+    ) -> Numbered:
         """Models number categories in the order of their ids, in the order of the file, by id, or by id - 1."""
         ids, listed = np.unique(list(self._names), return_index=True)
         return _renumbered(truths, found, ids, [np.arange(len(ids)), listed, ids, ids - 1], self._names)

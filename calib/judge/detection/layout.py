@@ -87,7 +87,9 @@ class UserLayout(Layout):
         return self.outputs
 
     def read(self, outputs: Feeds, size: Size, confidence: float) -> Boxes:
-        corners, scores, *classes = _decoded(self.function, {name: outputs[name] for name in self.outputs}, size)
+        corners, scores, *classes = _decoded(
+            self.function, {name: outputs[name] for name in self.outputs}, size
+        )
         if classes:
             return ranked(corners, classes[0], scores, confidence)
         return candidates(corners, scores, confidence)

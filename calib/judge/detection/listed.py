@@ -7,8 +7,8 @@ from itertools import permutations
 import numpy as np
 
 from calib.graph.inputs import Feeds
-from calib.judge.detection.boxes import Boxes, from_centres, ranked
 from calib.judge.detection import layout
+from calib.judge.detection.boxes import Boxes, from_centres, ranked
 from calib.judge.detection.layout import Example, Layout, Size, in_pixels, matrix, stack
 
 # Where the box begins, and the columns of the score and the class, by the width of a row. In rows of seven the

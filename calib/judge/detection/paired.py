@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from calib.graph.inputs import Feeds
-from calib.judge.detection.boxes import from_centres
 from calib.judge.detection import layout
+from calib.judge.detection.boxes import from_centres
 from calib.judge.detection.layout import Anchors, Example, ScoredRows, Size, in_pixels, matrix, rows_of, stack
 
 

@@ -13,7 +13,18 @@ from scipy.special import softmax
 from calib.errors import CalibError
 from calib.graph.operators import operator
 from calib.judge.intervals import drop_interval, least_mean, share_interval
-from calib.judge.judge import Accuracy, Breakdown, Change, Check, Figure, Hearing, Judge, Judgement, Limits, Part
+from calib.judge.judge import (
+    Accuracy,
+    Breakdown,
+    Change,
+    Check,
+    Figure,
+    Hearing,
+    Judge,
+    Judgement,
+    Limits,
+    Part,
+)
 from calib.judge.kinds.embeddings import USUAL_WIDTHS, ends_in_norm
 from calib.judge.kinds.numbers import variety
 from calib.judge.noise import Spread, decibels, energy, ratio_of
@@ -63,8 +74,12 @@ class Reading:
         if rows.shape[1] >= _MANY_CLASSES:
             stands_out = _one_stands_out(rows)
             return cls(axis, are_probabilities=False, is_known=stands_out, is_sure=stands_out)
-        is_decisive = np.median(softmax(rows, axis=1).max(1)) >= _DECISIVE and len(np.unique(rows.argmax(1))) > 1
-        return cls(axis, are_probabilities=False, is_known=False, is_sure=bool(is_decisive and rows.min() < 0))
+        is_decisive = (
+            np.median(softmax(rows, axis=1).max(1)) >= _DECISIVE and len(np.unique(rows.argmax(1))) > 1
+        )
+        return cls(
+            axis, are_probabilities=False, is_known=False, is_sure=bool(is_decisive and rows.min() < 0)
+        )
 
     def rows(self, array: np.ndarray) -> np.ndarray:
         """A softmax ignores what is added to all of a row's logits, so their mean is taken out."""
@@ -119,14 +134,20 @@ class Scores(Judge):
         before, after = self._answers_in(pair, fp32, quantized)
         self._spread.add(fp32, quantized)
         self._shifts.append(self._shift(fp32, quantized))
-        self._answers.update({int(n): int(count) for n, count in zip(*np.unique(before, return_counts=True), strict=True)})
+        self._answers.update(
+            {int(n): int(count) for n, count in zip(*np.unique(before, return_counts=True), strict=True)}
+        )
         self._sums.update(rows=len(fp32), agreed=int((before == after).sum()))
         self._sums.update(signal=energy(fp32), noise=energy(quantized - fp32))  # type: ignore[call-overload]
         return fp32, quantized
 
-    def _answers_in(self, pair: Pair, fp32: np.ndarray, quantized: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _answers_in(
+        self, pair: Pair, fp32: np.ndarray, quantized: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """NaN is never an answer."""
-        return fp32.argmax(1), np.full(len(fp32), -1) if pair.is_broken(self.outputs[0]) else quantized.argmax(1)
+        return fp32.argmax(1), np.full(len(fp32), -1) if pair.is_broken(
+            self.outputs[0]
+        ) else quantized.argmax(1)
 
     def _against_float(self, title: str, answers: str) -> tuple[list[Check], list[Figure]]:
         rows, agreed, ratio = max(1, self._sums["rows"]), self._sums["agreed"], self._spread.ratio
@@ -137,7 +158,12 @@ class Scores(Judge):
         changes = f"It changes {1 - agreed / rows:.1%} of the float model's {answers}"
         noise = f"{changes}, and less their offset its scores have an SQNR of {decibels(ratio):.1f} dB."
         checks = [
-            Check(shift / weight, self.limits, f"{changes}, and shifts {shift:.1%} of the probability.", is_sure and is_enough),
+            Check(
+                shift / weight,
+                self.limits,
+                f"{changes}, and shifts {shift:.1%} of the probability.",
+                is_sure and is_enough,
+            ),
             Check(ratio, self._noise_limits, noise, is_enough),
         ]
         sqnr = decibels(ratio_of(self._sums["noise"], self._sums["signal"]))
@@ -175,7 +201,11 @@ def classes(hearing: Hearing) -> Iterator[Judge]:
         if reading := Reading.of(hearing, name, axis, is_stated=is_stated):
             found = True
             yield Classes.seated(hearing, name, reading)
-    if rules.task == "classify" and not found and all(each.ndim < 3 for each in hearing.examples[0].fp32.values()):
+    if (
+        rules.task == "classify"
+        and not found
+        and all(each.ndim < 3 for each in hearing.examples[0].fp32.values())
+    ):
         raise CalibError(
             "The task classify needs an output of [batch, classes], but the model gives "
             f"{shapes_of(hearing.examples[0].fp32)}. Choose another task."
@@ -217,7 +247,9 @@ class Classes(Scores):
         last = self._samples[-1]
         after = "NaN" if last.quantized < 0 else self._name(last.quantized)
         label = "" if last.label is None else f"; the label is {self._name(last.label)}"
-        return Change(pair.sample, f"FP32 says {self._name(last.fp32)}, and the quantized model {after}{label}")
+        return Change(
+            pair.sample, f"FP32 says {self._name(last.fp32)}, and the quantized model {after}{label}"
+        )
 
     def judgement(self, detailed: bool) -> Judgement:
         checks, figures = self._against_float("Top-1 agreement", "answers")
@@ -229,7 +261,9 @@ class Classes(Scores):
             interval = drop_interval(lost, won, len(labelled))
             accuracy = Accuracy.of("Top-1", float((before < 1).mean()), float((after < 1).mean()), interval)
             figures += [
-                Figure.share(f"top{k}", f"Top-{k}", int((after < k).sum()), len(labelled), int((before < k).sum()))
+                Figure.share(
+                    f"top{k}", f"Top-{k}", int((after < k).sum()), len(labelled), int((before < k).sum())
+                )
                 for k in (1, 5)
             ]
             figures.append(Figure("drop", "Top-1 drop", accuracy.drop, interval=interval))
@@ -246,7 +280,9 @@ class Classes(Scores):
         count, labels = len(labelled), Counter(each.label for each in labelled)
         right = sum(each.fp32 == each.label for each in labelled) / count
         chance = sum(labels[each.fp32] for each in labelled) / count**2
-        if right < min(_DECISIVE, chance + max(0.1 * (1 - chance), 2 * math.sqrt(chance * (1 - chance) / count))):
+        if right < min(
+            _DECISIVE, chance + max(0.1 * (1 - chance), 2 * math.sqrt(chance * (1 - chance) / count))
+        ):
             return (
                 f"The float model gets {right:.1%} of the labels right, which is little better than chance. "
                 "Check the preprocessing, and that the labels are in order and count from 0."
@@ -260,7 +296,9 @@ class Classes(Scores):
             if (right := each.label if has_labels else each.fp32) is not None:
                 hits[right].append((each.fp32 == right, each.quantized == right))
         names = self.rules.class_names
-        parts = [Part(n, names.get(n), len(hits[n]), *np.mean(hits[n], axis=0).tolist()) for n in sorted(hits)]
+        parts = [
+            Part(n, names.get(n), len(hits[n]), *np.mean(hits[n], axis=0).tolist()) for n in sorted(hits)
+        ]
         return Breakdown("class", "Top-1", parts)
 
 
@@ -278,12 +316,16 @@ def _one_stands_out(rows: np.ndarray) -> bool:
         return False
     # An embedding may have a few channels that are always large, or of either sign.
     is_lopsided = np.median(centred.max(1) + 1.3 * centred.min(1)) > 0
-    return rows.shape[1] not in USUAL_WIDTHS or bool(is_lopsided and 2 * np.bincount(rows.argmax(1)).max() <= len(rows))
+    return rows.shape[1] not in USUAL_WIDTHS or bool(
+        is_lopsided and 2 * np.bincount(rows.argmax(1)).max() <= len(rows)
+    )
 
 
 def _class_of(label: Any, count: int, rules: Rules) -> int | None:
     if isinstance(label, str):
-        return next((number for number, name in rules.class_names.items() if name == label and number < count), None)
+        return next(
+            (number for number, name in rules.class_names.items() if name == label and number < count), None
+        )
     is_index = isinstance(label, Integral) or (isinstance(label, float) and label.is_integer())
     return int(label) if is_index and 0 <= int(label) < count else None
 

@@ -53,7 +53,10 @@ _YOLO = "[batch, anchors, 5 + classes], [batch, 4 + classes, anchors] or [batch,
 _SSD = "two outputs, scores [batch, anchors, classes] and decoded boxes [batch, anchors, 4]"
 # The layouts that each task tries, in order, and what an error says that it needs.
 _LAYOUTS: dict[str, tuple[Sequence[Callable[[Sequence[Example]], Layout | None]], str]] = {
-    "detect": ((listed.recognise, paired.recognise, joined.recognise), "the outputs of a detector that calib knows"),
+    "detect": (
+        (listed.recognise, paired.recognise, joined.recognise),
+        "the outputs of a detector that calib knows",
+    ),
     "ssd": ((listed.recognise, paired.recognise_ssd), _SSD),
     "yolo": ((listed.recognise, joined.recognise), f"an output of {_YOLO}, with scores from 0 to 1"),
 }
@@ -62,7 +65,8 @@ _LAYOUTS: dict[str, tuple[Sequence[Callable[[Sequence[Example]], Layout | None]]
 def detections(hearing: Hearing) -> Iterator[Judge]:
     rules, task = hearing.rules, "detect" if hearing.rules.task == "auto" else hearing.rules.task
     examples = [
-        ({name: pair.fp32[name] for name in hearing.outputs}, pair.geometry.canvas) for pair in hearing.examples
+        ({name: pair.fp32[name] for name in hearing.outputs}, pair.geometry.canvas)
+        for pair in hearing.examples
     ]
     if not rules.may_detect or not (layout := _layout(hearing, task, examples)):
         return
@@ -76,7 +80,16 @@ def detections(hearing: Hearing) -> Iterator[Judge]:
     has_anchors = hearing.examples[0].reordered.isdisjoint(outputs)
     sees = any(len(each.above(rules.confidence)) for each in found)
     yield Detections(
-        outputs, task, layout, carried, rules.confidence, labels, rules.class_names, hearing.inner, has_anchors, sees
+        outputs,
+        task,
+        layout,
+        carried,
+        rules.confidence,
+        labels,
+        rules.class_names,
+        hearing.inner,
+        has_anchors,
+        sees,
     )
 
 
@@ -109,7 +122,7 @@ class Detections(Judge):
     """
 
     outputs: tuple[str, ...]
-    task: str
+    task: str = field()
     layout: Layout
     carried: extras.Extras | None
     confidence: float
@@ -150,7 +163,9 @@ class Detections(Judge):
         found = self._deployed(both)
         (before, after), lost, invented = found.kept, found.lost, found.invented
         outright = self._unexplained(lost, both[1]) + self._unexplained(invented, both[0])
-        self._sums.update(fp32=len(found.fp32), quantized=len(found.quantized), kept=len(before), outright=outright)
+        self._sums.update(
+            fp32=len(found.fp32), quantized=len(found.quantized), kept=len(before), outright=outright
+        )
         self._sums.update(labelled=entry is not None, unlabelled_detections=0 if entry else len(found.fp32))
         self._sums["shift"] += (after.scores - before.scores).sum().item()
         self._drift += _drift(*self._anchors(pair))
@@ -188,7 +203,9 @@ class Detections(Judge):
                 _on_image(boxes, pair.geometry, (1, 1)).corners.tolist(), titles, boxes.scores, strict=True
             )
         ]
-        words = [f"{fate}: {_tallied(titles)}" for fate, (_, titles) in groups.items() if titles and fate != "kept"]
+        words = [
+            f"{fate}: {_tallied(titles)}" for fate, (_, titles) in groups.items() if titles and fate != "kept"
+        ]
         kept = f"Keeps {len(found.kept[0])} of {counted(len(found.fp32), 'detection')}"
         return Change(pair.sample, "; ".join([kept, *words]), marks)
 
@@ -201,7 +218,9 @@ class Detections(Judge):
             Figure.paired("detections", "Detections", sums["fp32"], sums["quantized"], "number"),
             Figure.share("agreement", "FP32 detections kept", sums["kept"], sums["fp32"]),
             Figure("detections_invented", "Detections invented", sums["quantized"] - sums["kept"], "number"),
-            Figure("score_shift", "Mean shift in score", sums["shift"] / sums["kept"] if sums["kept"] else None),
+            Figure(
+                "score_shift", "Mean shift in score", sums["shift"] / sums["kept"] if sums["kept"] else None
+            ),
         ]
         checks, blank = list(self._checks()), None
         if self.carried and self._extra_errors:
@@ -226,12 +245,24 @@ class Detections(Judge):
         for count, limits, text in (
             (before - kept, _LOST, evidence),
             (after - kept, _INVENTED, evidence),
-            (abs(after - before), _COUNT, f"It finds {after:,} objects where the float model finds {before:,}."),
-            (self._sums["outright"], _OUTRIGHT, f"{keeps}, and {self._sums['outright']:,} come or go outright."),
+            (
+                abs(after - before),
+                _COUNT,
+                f"It finds {after:,} objects where the float model finds {before:,}.",
+            ),
+            (
+                self._sums["outright"],
+                _OUTRIGHT,
+                f"{keeps}, and {self._sums['outright']:,} come or go outright.",
+            ),
         ):
-            yield Check(count / before, limits, text, share_interval(min(count, before), before)[0] > limits.good)
+            yield Check(
+                count / before, limits, text, share_interval(min(count, before), before)[0] > limits.good
+            )
         drift = ratio_of(*self._drift)
-        yield Check(drift, _DRIFT, f"{keeps}, and its scores and boxes have an SQNR of {decibels(drift):.1f} dB.")
+        yield Check(
+            drift, _DRIFT, f"{keeps}, and its scores and boxes have an SQNR of {decibels(drift):.1f} dB."
+        )
 
     def _by_map(self, detailed: bool) -> Judgement:
         """Against the labels if they fit, and otherwise against the float model's confident detections."""
@@ -323,7 +354,9 @@ class Detections(Judge):
         found = _Deployed(before, after, matched(before, after, _SAME_IOU))
         (before, after), lost, new = found.kept, found.lost, found.invented
         # One that scores little may only have slipped off the end of the list.
-        floor = min(self.confidence / 2, max(_LEAST_SCORE, *(each.scores.min(initial=1) for each in found.kept)))
+        floor = min(
+            self.confidence / 2, max(_LEAST_SCORE, *(each.scores.min(initial=1) for each in found.kept))
+        )
         sides = (
             (before.corners, [before.scores, lost.scores, new.scores.clip(max=floor)]),
             (after.corners, [after.scores, lost.scores.clip(max=floor), new.scores]),
@@ -360,7 +393,9 @@ def _drift(fp32: Anchors, quantized: Anchors) -> tuple[float, float]:
     """The noise and the signal in the scores and boxes of the rows that see something, as nearly all see nothing."""
     (corners, scores), (other_corners, other_scores) = fp32, quantized
     seen = np.flatnonzero(np.fmax(scores.max(1, initial=0), other_scores.max(1, initial=0)) >= _LEAST_SCORE)
-    before, after = (np.nan_to_num(each[seen]).clip(0, 1).astype(np.float64) for each in (scores, other_scores))
+    before, after = (
+        np.nan_to_num(each[seen]).clip(0, 1).astype(np.float64) for each in (scores, other_scores)
+    )
     sizes = np.tile(np.abs(corners[seen, 2:] - corners[seen, :2]), 2) + 1
     moves = np.fmin(np.abs(other_corners[seen] - corners[seen]) / sizes, 1)
     weights = np.square(before).sum(1)
@@ -371,8 +406,14 @@ def _on_image(boxes: Boxes, geometry: Geometry, size: Size, *, clip: bool = True
     """From the input's pixels to those of the image at `size`, clipped to its edges as upright labels are."""
     factors = np.flip(np.divide(size, geometry.scaled))
     moved = boxes.moved(factors, -factors * np.flip(geometry.offset))
-    return replace(moved, corners=moved.corners.clip(0, size[::-1] * 2)) if clip and boxes.spreads is None else moved
+    return (
+        replace(moved, corners=moved.corners.clip(0, size[::-1] * 2))
+        if clip and boxes.spreads is None
+        else moved
+    )
 
 
 def _tallied(titles: Sequence[str]) -> str:
-    return ", ".join(title if count == 1 else f"{title} ({count})" for title, count in Counter(titles).most_common())
+    return ", ".join(
+        title if count == 1 else f"{title} ({count})" for title, count in Counter(titles).most_common()
+    )

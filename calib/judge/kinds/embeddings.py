@@ -33,7 +33,9 @@ def embeddings(hearing: Hearing) -> Iterator[Judge]:
             reversed(names),
             key=lambda name: (_is_pooler(hearing.model.values[name]), len(_rows(hearing.arrays(name)[0]))),
         )
-        yield Embeddings(tuple(names), pooled, {name: Spread(map(_rows, hearing.arrays(name))) for name in names})
+        yield Embeddings(
+            tuple(names), pooled, {name: Spread(map(_rows, hearing.arrays(name))) for name in names}
+        )
     elif task == "embed":
         raise CalibError(
             "The task embed needs an output of [batch, width] or [batch, tokens, width], but the model gives "
@@ -71,7 +73,10 @@ class Embeddings(Judge):
         parts = []
         for name, usual in self.usual.items():
             noise, signal = usual.energies(*map(_rows, pair.both(name)))
-            parts += [(1 - _cosine(pair, name), _COSINE_DISTANCE.good), (noise.sum(), signal.sum() * _NOISE.good)]
+            parts += [
+                (1 - _cosine(pair, name), _COSINE_DISTANCE.good),
+                (noise.sum(), signal.sum() * _NOISE.good),
+            ]
         return parts
 
     def add(self, pair: Pair) -> float:
@@ -89,8 +94,14 @@ class Embeddings(Judge):
         cosines = min(self._cosines.values(), key=np.mean)
         cosine, ratio = float(np.mean(cosines)), max(each.ratio for each in self._spreads.values())
         checks = [
-            Check(1 - cosine, _COSINE_DISTANCE, f"The mean cosine with the float embeddings is {cosine:.4f}."),
-            Check(ratio, _NOISE, f"Less what they share, the embeddings have an SQNR of {decibels(ratio):.1f} dB."),
+            Check(
+                1 - cosine, _COSINE_DISTANCE, f"The mean cosine with the float embeddings is {cosine:.4f}."
+            ),
+            Check(
+                ratio,
+                _NOISE,
+                f"Less what they share, the embeddings have an SQNR of {decibels(ratio):.1f} dB.",
+            ),
         ]
         figures = [
             Figure("sqnr_db", "SQNR", decibels(ratio), "decibels"),
@@ -98,7 +109,9 @@ class Embeddings(Judge):
             Figure("cosine_min", "Worst sample's cosine", min(cosines), "cosine"),
         ]
         if len(self._vectors) > 2 and len({each.shape for each in self._vectors}) == 1:
-            figures.append(Figure.share("agreement", "Neighbours kept", self._neighbours(), len(self._vectors)))
+            figures.append(
+                Figure.share("agreement", "Neighbours kept", self._neighbours(), len(self._vectors))
+            )
         return Judgement(checks, figures)
 
     def _neighbours(self) -> int:

@@ -23,7 +23,9 @@ def images(hearing: Hearing) -> Iterator[Judge]:
     for name in hearing.outputs if hearing.rules.task == "auto" else ():
         arrays = hearing.arrays(name)
         if _resemble_the_inputs(arrays, hearing.examples):
-            extent = float(max(each.max() for each in arrays)) - min(0, *(float(each.min()) for each in arrays))
+            extent = float(max(each.max() for each in arrays)) - min(
+                0, *(float(each.min()) for each in arrays)
+            )
             peak = min(_PEAKS, key=lambda each: abs(math.log(each / extent)))
             yield Images((name,), extent if extent > 2 * peak else peak)
 

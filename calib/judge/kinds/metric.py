@@ -54,4 +54,6 @@ class UserMetric(Judge):
         fp32, quantized = np.mean(self._scores, axis=0).tolist()
         drop, evidence = fp32 - quantized, f"Your metric goes from {fp32:.4g} to {quantized:.4g}."
         check = Check(0.0 if drop <= 0 else ratio_of(drop, abs(fp32)), _LOSS, evidence)
-        return Judgement([], [Figure.paired("metric", "Metric", fp32, quantized, "number")], Accuracy(drop, check))
+        return Judgement(
+            [], [Figure.paired("metric", "Metric", fp32, quantized, "number")], Accuracy(drop, check)
+        )

@@ -72,7 +72,9 @@ class Numbers(Judge):
             if channels[-1 - spared] > ratio:
                 ratio, where = float(channels[-1 - spared]), " in its weaker channels"
         evidence = f"Less its offset, '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB{where}."
-        return Judgement([Check(ratio, NOISE, evidence)], [Figure("sqnr_db", "SQNR", decibels(ratio), "decibels")])
+        return Judgement(
+            [Check(ratio, NOISE, evidence)], [Figure("sqnr_db", "SQNR", decibels(ratio), "decibels")]
+        )
 
     def _rows(self, pair: Pair) -> list[np.ndarray]:
         return [_rows(each, self.axis) for each in pair.both(self.outputs[0])]

@@ -12,7 +12,18 @@ from scipy.special import logsumexp
 
 from calib.data.resize import Geometry
 from calib.errors import CalibError
-from calib.judge.judge import Accuracy, Breakdown, Change, Check, Figure, Hearing, Judge, Judgement, Limits, Part
+from calib.judge.judge import (
+    Accuracy,
+    Breakdown,
+    Change,
+    Check,
+    Figure,
+    Hearing,
+    Judge,
+    Judgement,
+    Limits,
+    Part,
+)
 from calib.judge.kinds.classes import Reading, Scores
 from calib.judge.kinds.embeddings import USUAL_WIDTHS
 from calib.judge.pair import Pair
@@ -32,11 +43,15 @@ def positions(hearing: Hearing) -> Iterator[Judge]:
         if arrays[0].ndim < 2 or (axis := _class_axis(arrays[0], hearing.examples[0])) is None:
             continue
         is_decoder = _predicts_the_text(hearing, name)
-        is_stated = is_decoder or rules.task == "classify" or (arrays[0].ndim == 4 and rules.mask_folder is not None)
+        is_stated = (
+            is_decoder or rules.task == "classify" or (arrays[0].ndim == 4 and rules.mask_folder is not None)
+        )
         reading = Reading.of(hearing, name, axis, is_stated=is_stated)
         # Hidden states and feature maps are far commoner than scores for so many classes.
         if reading and (reading.is_sure or arrays[0].shape[axis] not in USUAL_WIDTHS):
-            yield (Pixels if arrays[0].ndim == 4 else NextTokens if is_decoder else Steps).seated(hearing, name, reading)
+            yield (Pixels if arrays[0].ndim == 4 else NextTokens if is_decoder else Steps).seated(
+                hearing, name, reading
+            )
 
 
 @dataclass
@@ -52,7 +67,9 @@ class Steps(Scores):
     def change(self, pair: Pair) -> Change:
         before, after = self._answers_in(pair, *self._rows(pair))
         names = self.rules.class_names
-        first, second = ([names.get(n, str(n)) for n in each[:_POSITIONS_SHOWN].tolist()] for each in (before, after))
+        first, second = (
+            [names.get(n, str(n)) for n in each[:_POSITIONS_SHOWN].tolist()] for each in (before, after)
+        )
         text = f"The answer changes at {(before != after).sum():,} of {counted(len(before), self.noun)}"
         return Change(pair.sample, text, texts=(first, second))
 
@@ -78,7 +95,9 @@ class NextTokens(Steps):
         if not self._surprise[2]:
             return judgement
         fp32, quantized = np.exp((self._surprise[:2] / self._surprise[2]).clip(max=100)).tolist()
-        check = Check(quantized / fp32 - 1, _PERPLEXITY, f"Perplexity goes from {fp32:.4g} to {quantized:.4g}.")
+        check = Check(
+            quantized / fp32 - 1, _PERPLEXITY, f"Perplexity goes from {fp32:.4g} to {quantized:.4g}."
+        )
         figures = [*judgement.figures, Figure.paired("perplexity", "Perplexity", fp32, quantized, "number")]
         return replace(judgement, figures=figures, accuracy=Accuracy(check.harm, check))
 
@@ -97,7 +116,11 @@ class Pixels(Steps):
             for side, answers in enumerate(self._maps(pair)):
                 found = _on_image(answers, pair.geometry, truth.shape)
                 counts = (truth != _IGNORED) & (found >= 0)
-                for key, classes in (("true", truth), ("found", found), ("both", np.where(truth == found, truth, -1))):
+                for key, classes in (
+                    ("true", truth),
+                    ("found", found),
+                    ("both", np.where(truth == found, truth, -1)),
+                ):
                     for number, count in zip(*np.unique(classes[counts], return_counts=True), strict=True):
                         self._pixels[key, side, int(number)] += int(count)
         return super().add(pair)
@@ -117,14 +140,20 @@ class Pixels(Steps):
             return judgement
         if 2 * self._sums["masks"] < len(self._shifts):
             covered = f"{self._sums['masks']:,} of {counted(len(self._shifts), 'image')}"
-            return replace(judgement, unfit_labels=f"{folder} has masks for {covered}. Name each after its image.")
+            return replace(
+                judgement, unfit_labels=f"{folder} has masks for {covered}. Name each after its image."
+            )
         labelled = sorted({number for key, _, number in self._pixels if key == "true"})
         parts = [
-            Part(n, self.rules.class_names.get(n), self._pixels["true", 0, n], self._iou(0, n), self._iou(1, n))
+            Part(
+                n, self.rules.class_names.get(n), self._pixels["true", 0, n], self._iou(0, n), self._iou(1, n)
+            )
             for n in labelled
         ]
         # The commonest class is the background, on which any mask agrees with any answer.
-        if not any(each.fp32 > 0.25 for each in sorted(parts, key=lambda each: each.count)[: max(1, len(parts) - 1)]):
+        if not any(
+            each.fp32 > 0.25 for each in sorted(parts, key=lambda each: each.count)[: max(1, len(parts) - 1)]
+        ):
             return replace(
                 judgement,
                 unfit_labels=f"The float model matches next to nothing in {folder}. Each pixel must be a class index.",
@@ -132,7 +161,9 @@ class Pixels(Steps):
         fp32, quantized = np.mean([(each.fp32, each.quantized) for each in parts], axis=0).tolist()
         figures = [*judgement.figures, Figure.paired("miou", "mIoU", fp32, quantized)]
         accuracy = Accuracy.of("mIoU", fp32, quantized, None)
-        return replace(judgement, figures=figures, accuracy=accuracy, breakdowns=[Breakdown("class", "IoU", parts)])
+        return replace(
+            judgement, figures=figures, accuracy=accuracy, breakdowns=[Breakdown("class", "IoU", parts)]
+        )
 
     def _maps(self, pair: Pair) -> list[np.ndarray]:
         return [each.argmax(self.reading.axis)[0] for each in pair.both(self.outputs[0])]
@@ -167,7 +198,11 @@ def _predicts_the_text(hearing: Hearing, name: str) -> bool:
 def _token_ids(pair: Pair, logits: np.ndarray) -> np.ndarray | None:
     """Masks, segments and positions are integers too, but token ids reach the highest."""
     rows = [pair.unpadded(each).ravel() for each in pair.feeds.values() if each.dtype.kind in "iu"]
-    fitting = [each for each in rows if each.size == len(logits) > 0 and 0 <= each.min() <= each.max() < logits.shape[1]]
+    fitting = [
+        each
+        for each in rows
+        if each.size == len(logits) > 0 and 0 <= each.min() <= each.max() < logits.shape[1]
+    ]
     ids = max(fitting, key=np.max, default=None)
     return ids if ids is not None and ids.max() > 1 else None
 
@@ -189,14 +224,18 @@ def _mask(folder: Path, image: str) -> np.ndarray | None:
     except (OSError, ValueError, SyntaxError) as error:
         raise CalibError(f"{path} cannot be read as a mask ({error}). Save it again as a PNG.") from None
     if mask.ndim == 3 and (mask[..., :3] != mask[..., :1]).any():
-        raise CalibError(f"{path} holds colours. Save each mask with a palette or in grey, with class indices.")
+        raise CalibError(
+            f"{path} holds colours. Save each mask with a palette or in grey, with class indices."
+        )
     return mask if mask.ndim == 2 else mask[..., 0]
 
 
 def _on_image(answers: np.ndarray, geometry: Geometry, size: tuple[int, ...]) -> np.ndarray:
     """The answer at each pixel of the image at `size`, and -1 where it was cropped away."""
     rows, columns = (
-        np.floor(((np.arange(pixels) + 0.5) * scaled / pixels + offset) * cells / canvas).astype(int).clip(-1, cells)
+        np.floor(((np.arange(pixels) + 0.5) * scaled / pixels + offset) * cells / canvas)
+        .astype(int)
+        .clip(-1, cells)
         for pixels, scaled, offset, canvas, cells in zip(
             size, geometry.scaled, geometry.offset, geometry.canvas, answers.shape, strict=True
         )

@@ -47,7 +47,7 @@ class Walk:
     def __init__(self, exact: Segments, rounded: Segments, context: Context) -> None:
         self._exact, self._rounded = exact, rounded
         self._device, self._data = context.device, context.data
-        self._reordered = context.validation.rules.reordered
+        self._reordered = context.objective.panel.reordered
         self._trails: list[_Trail] = []
         # Two models run, so a third of the samples costs most of a pass over them all.
         self._most = max(self._data.count_for(_ALWAYS_AFFORDABLE), len(self._data) // 3)
