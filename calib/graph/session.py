@@ -111,24 +111,40 @@ def _unsound_optimizers(nodes: Sequence[ir.Node]) -> list[str]:
     if any(operator(node) == "DequantizeLinear" and optional(node, 2) is None for node in nodes):
         # In 1.21 these take a missing zero point to mean UINT8.
         unsound += ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+    if any(value.dtype == ir.DataType.FLOAT16 for node in nodes for value in node.outputs):
+        unsound.append("EliminateIdentity")
     return unsound
 
 
 def _serialized(node: ir.Node) -> Iterator[onnx.NodeProto]:
-    """A float16 QuantizeLinear goes through float32: runtimes up to 1.29 truncate it, which costs 6 dB or more."""
+    """The node, with what it takes for the runtime to treat float16 as a GPU would."""
     proto = ir.serde.serialize_node(node)
+    # Runtimes up to 1.29 truncate in a float16 QuantizeLinear, which costs 6 dB or more.
     if (
         operator(node) == "QuantizeLinear"
         and (scale := node.inputs[1])
         and scale.dtype == ir.DataType.FLOAT16
     ):
         for index in (0, 1):
-            narrow, wide = (f"{proto.output[0]}/input {index} in {bits} bits" for bits in (16, 32))
-            # Without the Identity, the runtime would skip its producer's rounding to float16.
-            yield onnx.helper.make_node("Identity", [proto.input[index]], [narrow])
-            yield onnx.helper.make_node("Cast", [narrow], [wide], to=onnx.TensorProto.FLOAT)
+            wide = f"{proto.output[0]}/input {index} in 32 bits"
+            yield onnx.helper.make_node("Cast", [proto.input[index]], [wide], to=onnx.TensorProto.FLOAT)
             proto.input[index] = wide
+    # The runtime computes in float32, and neither rounds nor overflows between two nodes unless something parts
+    # them. That takes two Identity nodes, since it would widen a lone one too.
+    rounded = {index: name_of(value) for index, value in enumerate(node.outputs) if _is_rounded(value)}
+    for index, name in rounded.items():
+        proto.output[index] = f"{name}/unrounded"
     yield proto
+    for name in rounded.values():
+        yield onnx.helper.make_node("Identity", [f"{name}/unrounded"], [f"{name}/rounded"])
+        yield onnx.helper.make_node("Identity", [f"{name}/rounded"], [name])
+
+
+def _is_rounded(value: ir.Value) -> bool:
+    """An 8-bit kernel never forms the output of a DequantizeLinear. An optimised graph comes here a second time."""
+    is_float16 = isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT16
+    is_new = bool(value.name) and not name_of(value).endswith("/unrounded")
+    return is_float16 and is_new and operator(value.producer()) not in ("DequantizeLinear", "Identity")
 
 
 def _declaration(value: ir.Value, example: Any) -> onnx.ValueInfoProto:

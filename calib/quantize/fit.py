@@ -44,7 +44,7 @@ def check_table_fits(table: Table, model: Model) -> Iterator[Finding]:
     source = origin_of(table).source or "The table"
     strays, builder_made = unknown_names(table, model)
     known = len(table) - len(strays) - len(builder_made)
-    layers = [node for node in model.ir.graph if has_trait(node, Trait.LAYER)]
+    layers = [node for node in model.ir.graph if has_trait(node, Trait.LAYER)] or list(model.ir.graph)
     uncovered = [
         layer_name(node)
         for node in layers
@@ -63,9 +63,10 @@ def check_table_fits(table: Table, model: Model) -> Iterator[Finding]:
         yield Finding("other-model", "error", None, message, _CALIBRATE)
     elif len(uncovered) > _MOST_UNCOVERED * len(layers):
         # A deeper network of the same family holds all of a shallower one's names, so this cannot be refused.
+        covered = sum(name in table for name in model.activations)
         message = (
-            f"{source} covers only {len(layers) - len(uncovered):,} of the {counted(len(layers), 'layer')} of "
-            f"{model.name}, and has no scale on either side of {some(uncovered, 3)}."
+            f"{source} covers only {covered:,} of the {counted(len(model.activations), 'tensor')} in {model.name}, "
+            f"and has no scale on either side of {some(uncovered, 3)}."
         )
         remedy = "Unless those were excluded on purpose, check that the table was made for this model."
         yield Finding("partial-table", "warning", None, message, remedy)

@@ -37,8 +37,13 @@ class Prepared:
         return with_attention_obstacles(self.model, layers, self.format, shapes)
 
 
-def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = False) -> Prepared:
-    """The model at an opset that has Q/DQ nodes, and with what TensorRT would fold into its layers folded."""
+def prepare(
+    reference: Reference, format: NumberFormat = INT8, *, fp16: bool = False, needs_layers: bool = True
+) -> Prepared:
+    """The model at an opset that has Q/DQ nodes, and with what TensorRT would fold into its layers folded.
+
+    Only a Q/DQ model `needs_layers`. A table also serves a model whose products are all Einsum or LSTM nodes.
+    """
     original = reference.model
     if original.has_qdq:
         raise CalibError(
@@ -56,7 +61,8 @@ def prepare(reference: Reference, format: NumberFormat = INT8, *, fp16: bool = F
                 model = folded
     infer_shapes(model.ir)
     model = model.with_graph(model.ir)
-    _require_layers(model, find_layers(model.ir.graph))
+    if needs_layers:
+        _require_layers(model, find_layers(model.ir.graph))
     return Prepared(model, reference, format)
 
 

@@ -148,7 +148,7 @@ def _model_to_parse(plan: BuildPlan, scratch: Path) -> Path:
     if plan.table is not None and plan.route is Route.EXPORT:
         export(plan.model, plan.table, scratch, fp16=bool(plan.settings.fp16))
     elif plan.route is Route.FLOAT16:
-        save(float16_model(plan.model).ir, scratch)
+        save(float16_model(plan.model).model.ir, scratch)
     else:
         return Path(plan.model.name)
     return scratch

@@ -4,6 +4,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import calib
+from calib.graph.load import load_model
+from calib.graph.ort_runner import OrtRunner
+from calib.quantize.float16 import float16_model
 from tests.graphs import attention, minmax, quantizers, run, sentences, sqnr, weights
 from tests.support import gaussian, save_model
 
@@ -79,3 +82,46 @@ def test_a_float16_model_exports_evaluates_and_tunes(tmp_path):
     tuned = calib.tune(path, x).model
     checked(tuned)
     assert 30 < plain < calib.evaluate(path, tuned, x).sqnr_db + 0.5
+
+
+@pytest.mark.parametrize("optimise", [True, False])
+def test_the_simulation_of_float16_rounds_and_overflows(tmp_path, optimise):
+    text = """m (float[2] x) => (float[2] y) {
+        h = Cast <to = 10> (x)  a = Mul (h, k)  b = Mul (a, k)  r = Relu (b)  c = Div (r, k)  y = Cast <to = 1> (c)
+    }"""
+    k, x = np.float16(300), np.float32([1, 0.1234567])
+    model = load_model(save_model(tmp_path / "m.onnx", text, k=k))
+    with np.errstate(over="ignore"):
+        expected = x.astype(np.float16) * k * k / k
+    assert OrtRunner(model, ["y"], optimise=optimise)({"x": x})["y"].tolist() == expected.tolist()
+
+
+def test_only_the_layer_that_overflows_stays_float32_and_is_named(tmp_path, caplog):
+    text = """m (float[N,8] x) => (float[N,8] y) {
+        [first] a = MatMul (x, w)  [loud] b = MatMul (a, big)  c = Tanh (b)  [last] y = MatMul (c, w)
+    }"""
+    path = save_model(tmp_path / "m.onnx", text, w=weights(8, 8), big=weights(8, 8, seed=1) * 3e4)
+    x = gaussian(16, 8)
+    result = float16_model(load_model(path), [{"x": x}])
+    assert (list(result.kept), list(result.float32_layers)) == (["b"], ["loud"])
+    assert "'loud'" in caplog.text
+    assert sqnr(run(path, x=x)["y"], OrtRunner(result.model, ["y"])({"x": x})["y"]) > 40
+
+
+def test_a_difference_that_float16_would_lose_stays_float32(tmp_path):
+    text = """m (float[N,8] x) => (float[N,8] y) {
+        [first] a = MatMul (x, w)  high = Add (a, offset)  low = Sub (high, offset)  [last] y = MatMul (low, w)
+    }"""
+    path = save_model(tmp_path / "m.onnx", text, w=weights(8, 8), offset=np.float32(4000))
+    x = gaussian(16, 8)
+    result = float16_model(load_model(path), [{"x": x}])
+    assert "high" in result.kept
+    assert sqnr(run(path, x=x)["y"], OrtRunner(result.model, ["y"])({"x": x})["y"]) > 40
+
+
+def test_layers_that_read_no_input_become_float16_too(tmp_path):
+    text = """m (float[N,8] x) => (float[N,8] y) {
+        size = Shape (x)  queries = Expand (row, size)  [query] q = MatMul (queries, w)  y = Add (q, x)
+    }"""
+    path = save_model(tmp_path / "m.onnx", text, w=weights(8, 8), row=gaussian(1, 8))
+    assert not float16_model(load_model(path)).float32_layers
