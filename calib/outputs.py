@@ -70,7 +70,7 @@ def _model_kind(name: str, recognises_unmarked: Callable[[Any], bool] = lambda _
 def _has_our_quantizers(graph: Any) -> bool:
     """Version 0.1 left no mark, but no other tool names its Q/DQ pairs so."""
     pairs = [
-        " ".join(node.input[:1] + node.output) for node in graph.node if node.op_type == "DequantizeLinear"
+        " ".join([*node.input[:1], *node.output]) for node in graph.node if node.op_type == "DequantizeLinear"
     ]
     return bool(pairs) and all(re.fullmatch(r"(.+)_(int8|fp8)\w* \1_qdq\w*", pair) for pair in pairs)
 
