@@ -9,6 +9,7 @@ from typing import Any
 from calib.data.batch_stream import BatchStream, as_stream
 from calib.data.preprocess import Preprocess
 from calib.data.sources import Data
+from calib.data.splitting import LABEL_KEYS
 from calib.errors import CalibError
 from calib.files import PathLike
 from calib.graph.load import ModelLike, load_model
@@ -17,8 +18,6 @@ from calib.graph.plugins import Plugins
 from calib.graph.saving import save, to_proto
 from calib.graph.torch_module import TorchModule, export_module, is_module
 from calib.outputs import EXPORTED_MODEL, check_outputs
-
-LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 
 
 def model_and_stream(
@@ -56,7 +55,7 @@ def to_onnx(
         )
     check_outputs([(path, EXPORTED_MODEL)])
     wanted = [outputs] if isinstance(outputs, str) else [str(name) for name in outputs or ()]
-    save(export_module(module, _first_batch(data)[0], LABEL_KEYS, wanted), path)
+    save(export_module(module, _first_batch(data)[0], LABEL_KEYS, wanted), path, EXPORTED_MODEL)
     return Path(path)
 
 

@@ -60,7 +60,7 @@ class Texts(Source):
 
     @property
     def files(self) -> Iterator[PathLike]:
-        return iter([*self._paths, self._tokenizer.path])
+        return iter([*self._paths, *self._tokenizer.files])
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "Texts":
         texts = self._with(inputs, None)

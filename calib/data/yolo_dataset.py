@@ -8,9 +8,8 @@ from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from calib.data.base import Source
 from calib.data.listing import Files
-from calib.data.sample import Sample
+from calib.data.sample import Sample, Source
 from calib.errors import CalibError, option
 from calib.files import PathLike, read_text
 

@@ -183,22 +183,20 @@ def _tensors_in(result: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _name_after_modules(graph: ir.Graph, module: Any) -> None:
     """A layer gets its module's path, as in `layer1.0.conv1`, and any other node that path and its operator."""
-    leaves = {path for path, each in module.named_modules() if not any(each.children())}
+    layers = {
+        path for path, each in module.named_modules() if getattr(getattr(each, "weight", 0), "ndim", 0) > 1
+    }
     uses: Counter[str] = Counter()
     for node in graph:
-        path = _module_of(node, leaves)
-        is_layer = path and path in leaves and node.op_type in _LAYERS
-        name = path if is_layer else f"{path or graph.name}/{node.op_type}"
+        scope = ["", *ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))[:-1]][-1]
+        # A Conv that has absorbed a BatchNorm has that one's scope, but its weight is still named after it.
+        owners = [
+            str(each.name).removesuffix(".weight") for each in node.inputs if each and each.is_initializer()
+        ]
+        paths = [path for path in (scope, *owners) if path and path in layers and node.op_type in _LAYERS]
+        name = paths[0] if paths else f"{scope or graph.name}/{node.op_type}"
         node.name = f"{name}:{uses[name]}" if uses[name] else name
         uses[name] += 1
-
-
-def _module_of(node: ir.Node, leaves: set[str]) -> str:
-    """A Conv that has absorbed a BatchNorm has lost its scopes, but its weight is still named after it."""
-    if scopes := ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))[:-1]:
-        return str(scopes[-1])
-    owners = (str(value.name).rpartition(".")[0] for value in node.inputs if value and value.is_initializer())
-    return next((owner for owner in owners if owner in leaves), "")
 
 
 def _as_tensor(value: Any, module: Any) -> Any:

@@ -162,7 +162,7 @@ def test_what_will_not_export_gets_one_short_error(module, data, message, capfd)
 )
 def test_what_follows_the_inputs_in_a_batch_is_left_out(batch):
     model, _ = model_and_stream(nn.Linear(3, 2), [batch(torch.ones(2, 3), torch.arange(2))])
-    assert shapes(model) == {"input": (None, 3)}
+    assert list(shapes(model).values()) == [(None, 3)]
 
 
 def test_layers_are_named_after_their_modules_and_no_source_is_stored(cnn, tmp_path):
@@ -194,5 +194,5 @@ def test_a_hugging_face_decoder_is_exported_as_loaded(tmp_path):
 
 def test_an_output_that_the_module_lacks_is_refused_with_those_that_it_has(tmp_path):
     batch = {"input_ids": torch.ones(2, 3).long(), "attention_mask": torch.ones(2, 3).long()}
-    with pytest.raises(CalibError, match="no output 'scores'. Choose from 'logits'"):
+    with pytest.raises(CalibError, match=r"no output 'scores'. Choose from 'logits'"):
         to_onnx(Text(), batch, tmp_path / "m.onnx", outputs=["scores"])

@@ -82,7 +82,7 @@ def test_only_a_model_with_token_types_gets_them_unasked(folder):
 
 def test_a_damaged_config_is_named(folder):
     (folder() / "config.json").write_text("{")
-    with pytest.raises(CalibError, match="configs in .* cannot be read"):
+    with pytest.raises(CalibError, match=r"configs in .* cannot be read"):
         TokenizerFile(folder())
 
 

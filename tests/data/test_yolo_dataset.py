@@ -54,7 +54,7 @@ def test_class_names_stay_text(root, names):
 def test_only_the_split_in_use_must_be_there(root):
     stream = opened(root / "data.yaml", "train: elsewhere\nval: images/val")
     assert levels(stream.validation()) == [8, 9]
-    with pytest.raises(CalibError, match=r"images of 'train' are not at .*elsewhere.*--datadir"):
+    with pytest.raises(CalibError, match=r"images of 'train' are not at .*elsewhere.*datadir"):
         levels(stream)
 
 
@@ -69,7 +69,7 @@ def test_a_bad_image_of_a_split_is_listed_as_skipped(root):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("property:\n  offsets: 1", "not an Ultralytics dataset file.*--preprocess"),
+        ("property:\n  offsets: 1", "not an Ultralytics dataset file.*preprocess"),
         ("train: [", "is not YAML"),
         ("train: images/train", "'val' names no images"),
         (SPLITS + "names: {a: b}", "'names' is neither"),

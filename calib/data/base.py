@@ -1,3 +1,0 @@
-from calib.data.sample import Source
-
-__all__ = ["Source"]
