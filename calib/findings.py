@@ -1,10 +1,11 @@
-"""What lint reports."""
+"""The one diagnostic, which lint, the checks on statistics and the explanation of an engine all give."""
 
 from collections import Counter
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, fields, replace
 from typing import TYPE_CHECKING, Literal
 
-from calib.text import counted, notebook_html
+from calib.text import counted, notebook_html, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,3 +47,16 @@ def tally(findings: Findings) -> str:
         return "No findings."
     errors, warnings = counted(counts["error"], "error"), counted(counts["warning"], "warning")
     return f"{errors}, {warnings}, {counts['info']:,} info."
+
+
+def one_per_rule(findings: Iterable[Finding]) -> list[Finding]:
+    """The first finding of each rule, which also names the tensors of the others. One cause can hit hundreds."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.rule if finding.tensor else finding, []).append(finding)
+    return [
+        replace(first, message=f"{first.message} The same is true of {some(others, 3)}.")
+        if (others := [each.tensor for each in rest if each.tensor])
+        else first
+        for first, *rest in groups.values()
+    ]
