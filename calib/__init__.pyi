@@ -14,6 +14,8 @@ from .quantize.export import export as export
 from .quantize.evaluate import evaluate as evaluate
 from .quantize.sensitivity import sensitivity as sensitivity
 from .audit.lint import lint as lint
+from .report.api import write_report as write_report
+from .report.api import to_markdown as to_markdown
 
 # Histograms, from which a table follows by any method.
 from .stats.counting.collect import collect as collect
