@@ -64,7 +64,9 @@ def markdown(result: Result) -> str:
     skipped = f" {counted(len(result.skipped), 'bad sample was', 'bad samples were')} skipped."
     paragraphs.append([prose(result.caption + skipped * bool(result.skipped))])
     findings = one_per_rule(result.findings)
-    paragraphs.append([f"- **{each.severity}:** {prose(f'{each.message} {each.remedy}')}" for each in findings])
+    paragraphs.append(
+        [f"- **{each.severity}:** {prose(f'{each.message} {each.remedy}')}" for each in findings]
+    )
     return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
 
 

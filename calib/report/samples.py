@@ -19,7 +19,17 @@ _SHORTEST_SIDE = 8
 _PALETTE = np.array(
     [
         list(bytes.fromhex(colour))
-        for colour in ("1a202b", "e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7", "b4bcc8")
+        for colour in (
+            "1a202b",
+            "e69f00",
+            "56b4e9",
+            "009e73",
+            "f0e442",
+            "0072b2",
+            "d55e00",
+            "cc79a7",
+            "b4bcc8",
+        )
     ],
     dtype=np.uint8,
 )

@@ -73,7 +73,9 @@ def chart_data(rows: Sequence[TensorRow], findings: Sequence[Finding]) -> dict[s
                 "finding": said.get(row.tensor.name, ""),
             }
         )
-    ends = (end for row in rows if row.effect and not row.state for end in (row.effect.range, row.values.peak))
+    ends = (
+        end for row in rows if row.effect and not row.state for end in (row.effect.range, row.values.peak)
+    )
     return {"labels": _FACTS, "states": _STATES, "tensors": tensors, "limits": axis_limits(ends)}
 
 

@@ -35,8 +35,12 @@ def test_the_guides_job_passes_a_good_table_and_fails_a_bad_one(cli, tmp_path, m
 
 def test_names_stay_text_and_no_sample_is_named():
     name = "<img src=x> @all $x$"
-    findings = Findings(Finding("all-zero", "warning", f"{name}{n}", f"'{name}{n}' is 0.", "") for n in range(99))
-    result = Result(model_name=name, outcomes=[Outcome(name, "cache")], findings=findings, skipped=["secret.png"])
+    findings = Findings(
+        Finding("all-zero", "warning", f"{name}{n}", f"'{name}{n}' is 0.", "") for n in range(99)
+    )
+    result = Result(
+        model_name=name, outcomes=[Outcome(name, "cache")], findings=findings, skipped=["secret.png"]
+    )
     html = rendered(calib.to_markdown(result))
     assert not re.search(r"<img|@|\$|secret", re.sub("<code>.*?</code>", "", html))
     assert "secret" not in html

@@ -93,7 +93,9 @@ def test_a_lost_box_lies_on_its_object_is_named_and_can_be_enlarged(report):
     figure.locator("button").press("Enter")
     box = page.locator("#enlarged rect.lost")
     assert box.bounding_box()["width"] > 1.5 * small["width"]
-    red, green, blue = np.asarray(Image.open(io.BytesIO(box.screenshot())))[12:-12, 12:-12, :3].reshape(-1, 3).T
+    red, green, blue = (
+        np.asarray(Image.open(io.BytesIO(box.screenshot())))[12:-12, 12:-12, :3].reshape(-1, 3).T
+    )
     assert max(np.median(red), np.median(green)) < 60 < 150 < np.median(blue)
 
 
