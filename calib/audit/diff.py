@@ -148,9 +148,9 @@ def diff(
 
 
 def _with_effects(changed: list[Change], statistics: "Statistics") -> list[Change]:
-    from calib.audit.values import fused_tensors, range_effect
+    from calib.audit.values import range_effect
 
-    fused = fused_tensors(statistics)
+    fused = statistics.fused
 
     def with_effects(change: Change) -> Change:
         figures: dict[str, Any] = {"fused": change.name in fused}

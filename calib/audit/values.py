@@ -5,14 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib.stats.histogram import Floats, Histogram
-from calib.stats.statistics import Statistics
 
 # A range is a float32 scale times 127, so rounding can leave it just short of the peak that it was made from.
 _ROUNDING = 1 + 1e-6
 # Past this ratio of the peak to the bulk, a linear axis would squeeze the bulk into its first bins.
 _LONG_TAIL = 40
-_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_ACTIVATIONS = frozenset({"Relu", "Clip"})
 
 
 @dataclass(frozen=True)
@@ -28,14 +25,6 @@ def range_effect(histogram: Histogram, range_: float) -> RangeEffect:
     beyond = histogram.edges() > range_ * _ROUNDING
     clipped = float(histogram.counts[beyond].sum() / histogram.total) if beyond.any() else 0.0
     return RangeEffect(range_, clipped, histogram.sqnr_db(range_))
-
-
-def fused_tensors(stats: Statistics) -> set[str]:
-    """The tensors between a layer and its Relu or Clip. TensorRT fuses the two, and never applies these scales."""
-    activated = {name for tensor in stats.tensors if tensor.op in _ACTIVATIONS for name in tensor.inputs}
-    shared = {name for tensor in stats.tensors if tensor.op not in _ACTIVATIONS for name in tensor.inputs}
-    inner = {tensor.name for tensor in stats.tensors if tensor.op in _LAYERS and not tensor.is_output}
-    return inner & (activated - shared)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from calib.files import PathLike
@@ -36,6 +37,7 @@ def write_report(path: PathLike, result: Result, command: str | None = None) -> 
         path,
         "result.html",
         result=result,
+        model=PurePath(result.model_name).name,
         command=command,
         status=_status(result),
         cards=[_card(each, result) for each in result.outcomes],
@@ -50,7 +52,7 @@ def write_report(path: PathLike, result: Result, command: str | None = None) -> 
 
 def markdown(result: Result) -> str:
     """A short summary for a pull request. It neither shows nor names a sample."""
-    paragraphs = [[f"### calib: {code(result.model_name)}"], [prose(_status(result))]]
+    paragraphs = [[f"### calib: {code(PurePath(result.model_name).name)}"], [prose(_status(result))]]
     for outcome in result.outcomes:
         card = _card(outcome, result)
         remarks = [*(f"**Missed:** {prose(line)}" for line in card.missed), *map(prose, card.notes)]

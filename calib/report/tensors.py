@@ -11,11 +11,11 @@ import numpy as np
 
 from calib.audit.formatting import decibels, decimal, percent
 from calib.audit.summary import axis_limits
-from calib.audit.values import RangeEffect, binned, fused_tensors, range_effect
+from calib.audit.values import RangeEffect, binned, range_effect
 from calib.findings import Finding
+from calib.graph.outline import Tensor
 from calib.report.page import for_chart
 from calib.stats.histogram import Floats, Histogram
-from calib.stats.records import Tensor
 from calib.stats.statistics import Statistics
 from calib.table.scale import is_usable, range_of
 from calib.table.table import Table
@@ -46,11 +46,11 @@ class TensorRow:
 
 def tensor_rows(statistics: Statistics, table: Table) -> list[TensorRow]:
     """The lowest SQNR comes first, and the tensors whose scales are never applied come last."""
-    fused, rows = fused_tensors(statistics), []
+    rows = []
     for place, tensor in enumerate(statistics.tensors):
         values, scale = statistics.histograms[tensor.name], table.get(tensor.name, 0)
         effect = range_effect(values, range_of(scale)) if is_usable(scale) else None
-        state = "fused" if tensor.name in fused else "" if effect else "float"
+        state = "fused" if tensor.is_fused else "" if effect else "float"
         rows.append(TensorRow(tensor, place, values, effect, state))
     return sorted(rows, key=lambda row: (row.state, row.effect.sqnr_db if row.effect else 0))
 

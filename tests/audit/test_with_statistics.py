@@ -5,7 +5,7 @@ import pytest
 
 import calib
 from calib import CalibError, Table
-from calib.stats.records import Tensor
+from calib.graph.outline import Tensor
 from tests.audit.made_statistics import statistics_of
 from tests.support import gaussian
 
@@ -42,7 +42,7 @@ def test_statistics_pick_no_winner():
 
 def test_tensors_that_are_fused_away_come_last_and_decide_nothing():
     values = {"x": VALUES, "conv": VALUES, "relu": np.maximum(VALUES, 0)}
-    stats = statistics_of(values, relu=Tensor("relu", "Relu", ("conv",)))
+    stats = statistics_of(values, conv=Tensor("conv", "Conv", is_fused=True))
     found = calib.diff(with_ranges(conv=0.1, relu=4), with_ranges(conv=4, relu=3), stats=stats)
     assert [(change.name, change.fused) for change in found.changed] == [("relu", False), ("conv", True)]
     assert "'relu'" in found.verdict
