@@ -44,10 +44,16 @@ class YoloDataset:
 
     @staticmethod
     def label_file(image: PathLike) -> Path:
-        """Where Ultralytics looks: the last folder called `images` becomes `labels`, and the suffix `.txt`."""
-        path = os.path.abspath(image)  # noqa: PTH100
-        swapped = f"{os.sep}labels{os.sep}".join(path.rsplit(f"{os.sep}images{os.sep}", 1))
-        return Path(swapped).with_suffix(".txt")
+        """Where Ultralytics looks: the last folder called `images` becomes `labels`, and the suffix `.txt`.
+
+        If the split's folder is a link, the labels may lie beside the link or beside its target.
+        """
+        given = Path(os.path.abspath(image))  # noqa: PTH100
+        files = []
+        for path in (given, Path(os.path.realpath(given.parent), given.name)):
+            swapped = f"{os.sep}labels{os.sep}".join(str(path).rsplit(f"{os.sep}images{os.sep}", 1))
+            files.append(Path(swapped).with_suffix(".txt"))
+        return next(filter(os.path.isfile, files), files[0])
 
     def paths(self, split: str) -> list[Path]:
         """The folders and list files of `train` or `val`."""

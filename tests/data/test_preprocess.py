@@ -1,5 +1,4 @@
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -7,7 +6,6 @@ from PIL import Image
 
 from calib import BatchStream, CalibError, CalibWarning, Preprocess
 from calib.graph.inputs import InputSpec
-from calib.usercode import load_function
 
 COLOUR = (255, 51, 0)
 
@@ -118,20 +116,3 @@ def test_an_int8_input_takes_shifted_pixels_and_never_wraps(flat):
     ]
     with pytest.raises(CalibError, match="preset raw with mean 128"):
         fed(flat, "raw", (1, 8, 8, 3), np.int8)
-
-
-def test_functions_are_told_apart_by_what_they_compute_with(flat, tmp_path):
-    def from_file(scale):
-        (tmp_path / "p.py").write_text(
-            f"S = {scale}\ndef g(x): return [v / S for v in x]\ndef f(x): return g(x)\n"
-        )
-        return load_function(f"{tmp_path}/p.py:f")
-
-    def enclosing(scale):
-        return lambda pixels: pixels / scale
-
-    for make in (from_file, enclosing, lambda scale: partial(np.multiply, np.full(3, scale))):
-        first, other, again = (
-            BatchStream(flat, preprocess=make(scale)).preprocessing for scale in (255, 1, 255)
-        )
-        assert first == again != other

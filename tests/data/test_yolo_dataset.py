@@ -78,3 +78,11 @@ def test_a_bad_image_of_a_split_is_listed_as_skipped(root):
 def test_other_files_are_refused(root, text, message):
     with pytest.raises(CalibError, match=message):
         opened(root / "data.yaml", text).validation()
+
+
+def test_the_labels_of_a_linked_split_are_found_beside_its_target(tmp_path):
+    for kind in ("images", "labels"):
+        (tmp_path / "store" / kind / "val").mkdir(parents=True)
+    (label := tmp_path / "store/labels/val/a.txt").touch()
+    (tmp_path / "val").symlink_to("store/images/val")
+    assert YoloDataset.label_file(tmp_path / "val/a.jpg").samefile(label)
