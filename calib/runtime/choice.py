@@ -1,17 +1,14 @@
 """Chooses a device. `auto` estimates from the size of the job whether the GPU would finish it sooner."""
 
 import ctypes
+import math
 from dataclasses import dataclass
-
-import onnx_ir as ir
 
 from calib.data.batch_stream import BatchStream
 from calib.data.batching import batched
 from calib.errors import CalibError, notify, option
+from calib.graph.cost import multiply_adds_of, tensor_shapes
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait, weight_axis
-from calib.graph.queries import name_of, operand
-from calib.graph.shapes import tensor_sizes
 from calib.runtime.cuda.opening import DRIVER_LIBRARY, open_context
 from calib.runtime.device import Device
 from calib.runtime.resources import Budget, usable_cores
@@ -49,18 +46,10 @@ class Workload:
             )
         except (CalibError, StopIteration):  # The job itself reports that.
             return None
-        sizes = tensor_sizes(self.model.ir, {name: array.shape for name, array in batch.feeds.items()})
-        layers = [node for node in self.model.ir.graph if has_trait(node, Trait.LAYER)]
-        macs = sum(sizes[name_of(node.outputs[0])] * _macs_per_output(node) for node in layers)
-        return (macs * _CPU_SECONDS_PER_MAC + sum(sizes.values()) * _CPU_SECONDS_PER_VALUE) / batch.size
-
-
-def _macs_per_output(layer: ir.Node) -> int:
-    """A product of two activations is left out, as it is seldom much of the work."""
-    if (weights := operand(layer, 1).const_value) is None or not weights.size:
-        return 0
-    shape = weights.shape.numpy()
-    return weights.size // shape[weight_axis(layer, 1, len(shape))]
+        shapes = tensor_shapes(self.model, batch.feeds)
+        macs = sum(multiply_adds_of(node, shapes) or 0 for node in self.model.ir.graph)
+        values = sum(math.prod(shapes.get(name, ())) for name in self.model.activations)
+        return (macs * _CPU_SECONDS_PER_MAC + values * _CPU_SECONDS_PER_VALUE) / batch.size
 
 
 def choose_device(
