@@ -121,7 +121,8 @@ class ListFile:
             else:
                 name = entry.name if has_file_name(entry.name) else entry.whole or entry.name
                 where = f"{self._path}, line {entry.number}"
-                reject(CalibError(f"{where}: there is no file '{name}' in {places}. {remedy}"))
+                cause = f"there is no file '{name}' in {places}" if name else "the file's name is missing"
+                reject(CalibError(f"{where}: {cause}. {remedy}"))
 
     def _found(self, entry: Entry) -> tuple[str, Label] | None:
         """A name may hold spaces and commas, so a plain line is tried as one name first."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib import limits
-from calib.errors import CalibError, warn
+from calib.errors import CalibError, option, warn
 from calib.files import PathLike, reading
 
 MAGICS = (b"P2", b"P3", b"P5", b"P6")
@@ -176,10 +176,10 @@ def _plain_values(header: Header, raster: bytes, name: str) -> NDArray[np.int64]
 
 
 def _damaged(name: str, cause: str) -> CalibError:
-    return CalibError(f"{name} is a damaged Netpbm image: {cause}. Replace it, or pass --skip-bad.")
+    return CalibError(f"{name} is a damaged Netpbm image: {cause}. Replace it, or pass {option('skip_bad')}.")
 
 
 def _cut_off(name: str, found: int, needed: int, unit: str) -> CalibError:
     return CalibError(
-        f"{name} is cut off: an image has {found:,} of its {needed:,} {unit}. Replace it, or pass --skip-bad."
+        f"{name} is cut off: an image has {found:,} of its {needed:,} {unit}. Replace it, or pass {option('skip_bad')}."
     )

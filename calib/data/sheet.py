@@ -251,8 +251,14 @@ def _rows(lines: Sequence[str], delimiter: str | None, path: PathLike) -> list[R
 
 
 def _split(lines: Sequence[str], delimiter: str, path: PathLike, *, quoted: bool) -> list[Row]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     rows, number = [], 1
     try:
         for row in reader:

@@ -111,10 +111,14 @@ def _read_texts(path: Path, columns: Columns) -> tuple[list[Line], str | None]:
     lines, suffix = lines_of(path), path.suffix.lower()
     filled = [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
     titles = {*_SINGLES, *(title for pair in _PAIRS for title in pair), *columns.keys}
-    if suffix == ".tsv" or (suffix != ".csv" and all("\t" in line for _, line in filled[:200])):
-        delimiter = "\t"
-    elif suffix == ".csv" or columns.data:
+    head = [line for _, line in filled[:200]]
+    # A header shows a table, whatever the file is called.
+    first = re.split(r"[,;|]", head[0]) if head else []
+    has_header = len(first) > 1 and " " not in head[0] and not titles.isdisjoint(map(title_key, first))
+    if suffix == ".csv" or has_header or (columns.data and suffix != ".tsv"):
         delimiter = delimiter_in(lines, titles.__contains__) or ","
+    elif suffix == ".tsv" or all("\t" in line for line in head):
+        delimiter = "\t"
     else:
         return [Line(number, (line,)) for number, line in filled], None
     sheet = Sheet.parse(path, lines, delimiter, titles.__contains__)
@@ -152,7 +156,9 @@ def _text_columns(sheet: Sheet) -> list[int]:
 
 
 def _is_text(sheet: Sheet, column: int) -> bool:
-    """False for numbers, and for a few words that repeat, as the names of classes do."""
+    """False for numbers and dates, and for a few words that repeat, as the names of classes do."""
     cells = sheet.cells(column)
+    if all(is_number(cell) or not any(map(str.isalpha, cell)) for cell in cells):
+        return False
     are_words = all(re.fullmatch(r"[\w-]+", cell, re.ASCII) for cell in cells)
-    return not all(map(is_number, cells)) and not (are_words and 2 * len(set(cells)) <= len(cells))
+    return not (are_words and 2 * len(set(cells)) <= len(cells))
