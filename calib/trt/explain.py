@@ -198,8 +198,10 @@ def explain_engine(
     if (baseline_layer_info or baseline_profile) and not (
         baseline_layer_info and baseline_profile and profile
     ):
-        names = ", ".join(map(option, ("profile", "baseline_layer_info", "baseline_profile")))
-        raise CalibError(f"A comparison needs the layers and the times of both engines. Give all of {names}.")
+        needed = ", ".join(map(option, ("profile", "baseline_layer_info", "baseline_profile")))
+        raise CalibError(
+            f"A comparison needs the layers and the times of both engines. Give all of {needed}."
+        )
     check_outputs(
         [(report, REPORT)], inputs=(layer_info, profile, baseline_layer_info, baseline_profile, model)
     )

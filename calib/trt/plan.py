@@ -103,6 +103,8 @@ def plan_build(
     release: Release, model_path: PathLike, table: Table | PathLike | None, asked: Settings
 ) -> BuildPlan:
     model = load_model(model_path)
+    if model.path is None:
+        raise CalibError("TensorRT's parser reads a file. Write the model to one, and give its path.")
     table = None if table is None else fitting_table(model, table)
     if table is None and asked.int8 and not model.has_qdq:
         refuse_private_qdq(model, f"Drop {option('int8')}.")

@@ -14,7 +14,7 @@ from calib.quantize.parser_lines import wrapped_layers
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.network import DYNAMIC_ENTRY
 from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
-from calib.table.table import TABLE, origin_of
+from calib.table.table import TABLE, Table, origin_of
 from calib.table.targets import Release
 from calib.text import some
 from calib.trt.gpus import Arch
@@ -56,6 +56,8 @@ def build_commands(
     Example:
         print(calib.build_commands("model.onnx", "model.cache", output="model.engine", trt_version="10.3").command)
     """
+    if isinstance(table, Table):
+        raise CalibError("trtexec reads a file. Write the table to one, and give its path.")
     asked, engine = Settings.of(**options), os.fspath(output)
     plan = plan_build(_release(asked.arch, trt_version), model, table, asked)
     shapes = _shape_options(plan)

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 
 import calib
@@ -237,6 +238,12 @@ def test_a_version_without_the_fast_kernel_draws_a_warning(build, make, model, w
     make("m.onnx", **model)
     old, new = (build("--print-command", *words.split(), "--trt-version", each) for each in (too_old, enough))
     assert (old.code, lacks in old.err, new.code, lacks in new.err) == (0, True, 0, False)
+
+
+def test_a_line_can_name_only_files(files):
+    for model, table in ((onnx.load("m.onnx"), "m.cache"), ("m.onnx", calib.Table.read("m.cache"))):
+        with pytest.raises(calib.CalibError, match="give its path"):
+            calib.build_commands(model, table, output="e")
 
 
 def test_a_version_that_may_be_jetpack_s_draws_a_warning(build):
