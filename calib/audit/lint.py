@@ -1,4 +1,4 @@
-"""Checks one table, or one Q/DQ model."""
+"""Checks one table, or one Q/DQ model. The rules that need a model are imported late, as ONNX is slow to load."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -6,20 +6,22 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from calib.audit.commands import Commands, ending_in
 from calib.audit.context import Context, ModelLike, StatisticsLike
-from calib.audit.rules.scales import check_repeats, check_scales
-from calib.audit.rules.target import check_dla_release, check_target
-from calib.errors import CalibError
-from calib.files import PathLike
-from calib.findings import Finding, Findings, Severity
-from calib.table.header import dotted, parse_version
-from calib.table.table import Table, as_table, is_onnx_file
-from calib.table.targets import Release
-from calib.wildcards import matching
+from calib.audit.rules.table import check_file, check_repeats, check_scales
+from calib.errors import CalibError, option
+from calib.files import PathLike, is_onnx_file
+from calib.findings import Finding, Findings
+from calib.table.table import Table, as_table
+from calib.table.targets import Feature, Release
 
 if TYPE_CHECKING:
     from calib.graph.model import Model
+
+
+class Lint(Findings):
+    """The findings, and the forecast of speed, which is no fault and so is not among them."""
+
+    speed: str | None = None
 
 
 def lint(
@@ -30,51 +32,93 @@ def lint(
     trt_version: str | None = None,
     dla: bool = False,
     exclude: str | Iterable[str] = (),
-) -> Findings:
+) -> Lint:
     """Find what would fail a TensorRT build, or cost accuracy or speed. TensorRT itself is not needed.
 
     Args:
         table: A table or its path; or a Q/DQ model, as a path, a `ModelProto` or what `export` returns.
         model: The table's float model, to find missing and unknown tensors.
-        stats: Statistics or their path, to find clipping and wasted range.
+        stats: Statistics or their path, to find NaN, masks, dead tensors and erased scores.
         trt_version: The TensorRT version that will build the engine, such as "10.3".
         dla: Whether the engine is for DLA. Given a model, the layers that would leave DLA or INT8 are listed.
-        exclude: The tensors that were left out of the table on purpose, as names, operators or wildcards.
+        exclude: What was left out of the table on purpose, as it was given to `calibrate`.
 
     Returns:
         A tuple of findings, each with a `rule`, `severity`, `tensor`, `message` and `remedy`. Those of one rule are
-        in graph order if that is known, since the first bad scale often explains the rest.
+        in graph order if that is known, since the first bad scale often explains the rest. Its `speed` is a
+        sentence on whether INT8 is likely to pay, if there is a model to judge that by.
 
     Example:
         errors = [each for each in calib.lint("model.cache", dla=True) if each.severity == "error"]
     """
-    release = None if trt_version is None else Release(dotted(parse_version(trt_version)))
-    findings = list(check_dla_release(release) if dla else ())
+    release = None if trt_version is None else Release.named(trt_version)
+    refusals = release.refusals([Feature.DLA]) if release and dla else ()
+    unsupported = [Finding("unsupported", "error", None, cause, remedy) for cause, remedy in refusals]
     source: Any = table.to_proto() if hasattr(table, "to_proto") else table
-    if _is_model(source):
-        from calib.graph.load import load_model
+    if is_onnx_file(source) if isinstance(source, str | os.PathLike) else hasattr(source, "ir_version"):
+        findings, speed = _lint_model(source, model, stats, release, dla)
+    else:
+        findings, speed = _lint_table(as_table(table), Context.of(model, stats), release, dla, exclude)
+    result = Lint([*unsupported, *findings])
+    result.speed = speed
+    return result
 
-        given = load_model(source)
-        context = Context.of(given if model is None else model, stats)
-        # Not every Q/DQ model holds INT8 scales.
-        scales = _scales_in(source)
-        findings += _check_model(given, release, dla, Commands.of(scales or Table({}), context))
-        if scales is not None:
-            # The transformer warning is about tables, and does not apply to a Q/DQ model.
-            values = (each for each in _check_values(scales, context) if each.rule != "transformer")
-            findings += [*_check_scales(scales, context), *values]
-        return Findings(findings)
-    table, context = as_table(table), Context.of(model, stats)
-    findings += [*check_target(table, release, dla, context), *_check_scales(table, context)]
-    if context.model is not None:
+
+def _lint_table(
+    table: Table, context: Context, release: Release | None, dla: bool, exclude: str | Iterable[str]
+) -> tuple[list[Finding], str | None]:
+    # Only the statistics are held to the table here, since the wrong model is a finding of its own.
+    Context(statistics=context.statistics).check_covers(table)
+    findings, speed = [*check_file(table, release, dla), *_check_scales(table, context)], None
+    if (model := context.model) is not None:
+        from calib.audit.rules.coverage import check_coverage
         from calib.audit.rules.dla import check_dla
-        from calib.audit.rules.graph import check_graph
-        from calib.audit.rules.support import refuse_private_qdq
+        from calib.graph.qdq import refuse_private_qdq
 
-        refuse_private_qdq(context.model, "Give the float model.")
-        findings += check_graph(table, context.model, matching(exclude, context.model.operators))
-        findings += check_dla(context.model, table) if dla and not context.model.has_qdq else ()
-    return Findings([*findings, *_check_values(table, context)])
+        refuse_private_qdq(model, "Give the float model.")
+        findings += check_coverage(table, model, exclude)
+        findings += check_dla(model, table) if dla and not model.has_qdq else ()
+        if not (dla or any(each.severity == "error" for each in findings)):
+            speed = _forecast(model, table)
+    return [*findings, *_check_values(table, context)], speed
+
+
+def _lint_model(
+    source: Any,
+    float_model: "ModelLike | None",
+    stats: "StatisticsLike | None",
+    release: Release | None,
+    dla: bool,
+) -> tuple[list[Finding], str | None]:
+    from calib.audit.rules.dla import check_dla
+    from calib.audit.rules.qdq import check_release, check_speed
+    from calib.graph.load import load_model
+    from calib.graph.qdq import check_quantizers, is_quantized, refuse_private_qdq
+    from calib.quantize.fit import check_model_fits
+    from calib.quantize.plan.read_qdq import read_qdq
+    from calib.quantize.plan.speed import Costs
+
+    given = load_model(source)
+    refuse_private_qdq(given, "`calib build` accepts it, and reports each layer's precision.")
+    if not (dla or is_quantized(given)):
+        raise CalibError(
+            f"{given.name} has no Q/DQ nodes, so it holds no scales. Give a table, with this file as "
+            f"{option('model')}, or add {option('dla')} to check the model alone."
+        )
+    context = Context.of(given if float_model is None else float_model, stats)
+    findings, speed = [*check_release(given, release, dla), *check_quantizers(given)], None
+    if float_model is not None and context.model is not None:
+        findings += check_model_fits(given, context.model)
+    stripped, plan = read_qdq(given)
+    if dla:
+        findings += check_dla(stripped, None)
+    elif given.has_qdq:
+        findings += check_speed(given, stripped, plan, release)
+        speed = Costs(stripped).forecast(plan)
+    # Not every Q/DQ model holds INT8 scales.
+    if (scales := _scales_in(source)) is not None:
+        findings += [*_check_scales(scales, context), *_check_values(scales, context)]
+    return findings, speed
 
 
 def _check_scales(table: Table, context: Context) -> Iterator[Finding]:
@@ -83,66 +127,31 @@ def _check_scales(table: Table, context: Context) -> Iterator[Finding]:
 
 
 def _check_values(table: Table, context: Context) -> Iterator[Finding]:
-    """The warnings of `calib run`, with a finding for each tensor."""
-    if (stats := context.statistics) is None:
+    """None of these compares a range with a histogram, which `tune` would have put out of date by rescaling."""
+    if context.statistics is None:
         return
-    from calib.audit.advice import advise
-    from calib.stats.head import find_head
+    from calib.stats.checks import check
 
-    # Only the statistics are checked here, since the wrong model is a finding of its own.
-    Context(statistics=stats).check_covers(table)
-    for advice in advise(stats, table, Commands.of(table, context)):
-        if advice.rule == "few-samples":  # The table may have been made from other samples.
-            continue
-        severity: Severity = "info" if advice.grade == "note" else "warning"
-        # With a model, the rule erased-scores reports this error.
-        if (
-            advice.rule == "mixed-ranges"
-            and not context.model
-            and advice.tensors.keys() & find_head(stats.tensors)
+    for finding in check(context.statistics, table):
+        if finding.rule == "few-samples":  # The table may have been made from other samples.
+            yield replace(finding, severity="info")
+        elif (
+            finding.rule == "mixed-ranges" and finding.tensor in context.statistics.head and not context.model
         ):
-            severity = "error"
-        remedy = "This is severe. " * (advice.grade == "severe") + ending_in(advice.remedy, advice.command)
-        for tensor, message in advice.tensors.items() or [(None, advice.message)]:
-            yield Finding(advice.rule, severity, tensor, message, remedy)
-
-
-def _check_model(model: "Model", release: Release | None, dla: bool, commands: Commands) -> Iterator[Finding]:
-    from calib.audit.rules.dla import check_dla
-    from calib.audit.rules.speed import check_speed
-    from calib.audit.rules.support import check_quantizers, check_release, is_quantized, refuse_private_qdq
-    from calib.quantize.plan.read_qdq import read_qdq
-
-    refuse_private_qdq(model, "`calib build` accepts it, and reports each layer's precision.")
-    if not (dla or is_quantized(model)):
-        raise CalibError(
-            f"{model.name} has no Q/DQ nodes, so it holds no scales. Give a table and pass this file as --model, "
-            "or add --dla to check the model alone."
-        )
-    findings = [*check_release(model, release, dla), *check_quantizers(model)]
-    if dla:
-        findings += check_dla(read_qdq(model)[0], None)
-    elif model.has_qdq:
-        findings += check_speed(model, release)
-    for each in findings:
-        if each.rule == "dla-qdq":
-            yield _with_command(each, commands.to_float_model())
-        elif "`calib tune`" in each.remedy:
-            yield _with_command(each, commands.tune(*["--fp16"] * ("--fp16" in each.remedy)))
+            yield replace(
+                finding, severity="error"
+            )  # With a model, the rule erased-scores reports this error.
         else:
-            yield each
+            yield finding
 
 
-def _with_command(finding: Finding, command: str | None) -> Finding:
-    """These remedies need the calibration data, which only statistics can name."""
-    hint = f"{finding.remedy} If you give lint --stats, it can print the whole command."
-    return replace(finding, remedy=ending_in(finding.remedy, command) if command else hint)
+def _forecast(model: "Model", table: Table) -> str | None:
+    from calib.graph.patterns.layers import find_layers
+    from calib.quantize.plan.cache import place_as_cache
+    from calib.quantize.plan.speed import Costs
 
-
-def _is_model(given: Any) -> bool:
-    if isinstance(given, str | os.PathLike):
-        return is_onnx_file(given)
-    return hasattr(given, "ir_version")
+    layers = find_layers(model.ir.graph)
+    return Costs(model).forecast(place_as_cache(model, layers, table)) if layers else None
 
 
 def _scales_in(model: Any) -> Table | None:

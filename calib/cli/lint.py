@@ -19,14 +19,14 @@ _LINES_PER_RULE = 20
 def command(
     table: Annotated[Path, Argument(metavar="TABLE", help="A table in any format, or a Q/DQ model.")],
     model: Annotated[Path | None, Option(help="The float ONNX model, to check the tensor names.")] = None,
-    stats: Annotated[Path | None, Option(help="Statistics from calib run, to check the ranges.")] = None,
+    stats: Annotated[Path | None, Option(help="Statistics from calib run, to check the values.")] = None,
     trt_version: Annotated[str | None, Option(help="The TensorRT version that builds the engine.")] = None,
     dla: Annotated[bool, Option("--dla", help="Check for DLA, and list the layers that fall back.")] = False,
     exclude: Annotated[
         list[str] | None,
         Option(
             metavar="PATTERN",
-            help="Tensors left out on purpose, by name, operator or wildcard. Can be repeated.",
+            help="What was left out on purpose, by name, operator or wildcard. Can be repeated.",
         ),
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 on warnings too.")] = False,
@@ -34,7 +34,8 @@ def command(
 ) -> None:
     """Check a table or Q/DQ model for build failures and lost accuracy or speed. Exits with 1 on errors."""
     findings = lint(table, model=model, stats=stats, trt_version=trt_version, dla=dla, exclude=exclude or ())
-    show_result(format, {"findings": [asdict(finding) for finding in findings]}, *_text(findings))
+    content = {"findings": [asdict(finding) for finding in findings], "speed": findings.speed}
+    show_result(format, content, *([findings.speed, ""] if findings.speed else ()), *_text(findings))
     if {finding.severity for finding in findings} & ({"error", "warning"} if strict else {"error"}):
         raise Exit(FINDING)
 

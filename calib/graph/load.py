@@ -5,24 +5,29 @@ from dataclasses import replace
 from os import PathLike as OsPathLike
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import PassError, common
 
 from calib.errors import CalibError, notify
 from calib.files import PathLike
-from calib.graph.baked_batch import baked_batch
 from calib.graph.constants import fold_constants
 from calib.graph.edits import name_nodes_uniquely
 from calib.graph.model import Model
 from calib.graph.onnx_file import from_proto, read_onnx
+from calib.graph.operators import operator
+from calib.graph.ort_runner import OrtRunner
 from calib.graph.plugins import Plugins, is_native, references_in, stock_references
-from calib.graph.queries import label, reads
+from calib.graph.queries import dimensions, label, reads
 from calib.graph.shapes import infer_shapes
 from calib.graph.torch_module import TorchModule, is_module
 
 # A module needs data to be exported with, so only `model_and_stream` takes one.
 ModelLike = PathLike | onnx.ModelProto | Model | TorchModule
+# Stands in for a free dimension. It suits the strides of image models, and is a short sentence.
+_FREE_SIZE = 64
+_LARGEST_BATCH = 256
 
 
 def load_model(source: ModelLike, plugins: Plugins = ()) -> Model:
@@ -39,7 +44,7 @@ def load_model(source: ModelLike, plugins: Plugins = ()) -> Model:
     fold_constants(model)
     infer_shapes(model.ir)
     # `replace` forgets what was worked out from the graph before an edit.
-    if size := baked_batch(replace(model)):
+    if size := _baked_batch(replace(model)):
         _fix_batch(model, size)
     return replace(model)
 
@@ -110,3 +115,55 @@ def _fix_batch(model: Model, size: int) -> None:
         if value.shape:
             value.shape = ir.Shape([size, *value.shape.dims[1:]])
     infer_shapes(model.ir)
+
+
+def _baked_batch(model: Model) -> int | None:
+    """The batch size of a model that claims to take any, but has one baked into a Reshape.
+
+    A constant in a Reshape is only a suspect, so each is tried by running the model.
+    """
+    suspects = _suspects(model) if model.batch is None else {}
+    if not suspects:
+        return None
+    outputs = [name for name in model.outputs if name not in model.blocked] or list(suspects.values())
+    runner = OrtRunner(model, outputs, optimise=False)
+
+    def leading_sizes(batch: int) -> list[tuple[int, ...]] | None:
+        feeds = {
+            spec.name: np.zeros([batch, *(size or _FREE_SIZE for size in (spec.shape or ())[1:])], spec.dtype)
+            for spec in model.inputs
+        }
+        try:
+            return [np.shape(array)[:1] for array in runner(feeds).values()]
+        except CalibError:
+            return None
+
+    one, two = leading_sizes(1), leading_sizes(2)
+    if one is not None and two is not None and one != two:
+        return None
+    for size in sorted(suspects):
+        found = leading_sizes(size)
+        if found is not None and (one is None or two is None or (size,) in found):
+            return size
+    return None
+
+
+def _suspects(model: Model) -> dict[int, str]:
+    """Leading sizes that a Reshape forces on a tensor whose own is free, each with that Reshape's output."""
+    suspects = {}
+    for node in model.ir.graph:
+        if operator(node) != "Reshape" or len(node.inputs) < 2:
+            continue
+        data, target = node.inputs[:2]
+        if data is None or target is None or target.const_value is None or not target.const_value.size:
+            continue
+        name, size = node.outputs[0].name or "", int(target.const_value.numpy().flat[0])
+        is_free = (dimensions(data) or (None,))[0] is None
+        if (
+            is_free
+            and 1 <= size <= _LARGEST_BATCH
+            and name not in model.shape_tensors
+            and name not in model.blocked
+        ):
+            suspects[size] = name
+    return suspects

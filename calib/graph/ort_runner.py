@@ -14,7 +14,7 @@ from calib.errors import CalibError
 from calib.graph.inputs import Feeds
 from calib.graph.liveness import Liveness
 from calib.graph.model import Model
-from calib.graph.plugins import call_reference
+from calib.graph.plugins import call_reference, plugin_option
 from calib.graph.queries import label, name_of, nodes_for, outside_inputs, writes
 from calib.graph.session import explained, open_session, session_options
 
@@ -48,7 +48,7 @@ class OrtRunner:
         if not model.blocked.isdisjoint(outputs):
             raise CalibError(
                 f"ONNX Runtime cannot run {', '.join(map(label, model.unrunnable))} in {model.name}. "
-                "Give a NumPy reference with --plugin FILE.py."
+                f"Give a NumPy reference with {plugin_option()}."
             )
         self._model, self._threads, self._optimise = model, threads, optimise
         self._outputs = list(outputs)

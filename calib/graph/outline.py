@@ -3,7 +3,7 @@
 Statistics store it, so what is found in it comes out the same with the model and without.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -66,13 +66,20 @@ def excluded_lines(patterns: str | Iterable[str], tensors: Sequence[Tensor]) -> 
     A layer that lacks only its output's line may still read INT8, so its inputs go too. Only the exact name of a
     tensor between two kernels means that line alone.
     """
-    lines = set()
+    lines, by_name = set(), {tensor.name: tensor for tensor in tensors}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         for tensor in matching(pattern, tensors):
             lines.add(tensor.name)
             if tensor.is_layer and (pattern != tensor.name or tensor.is_fused or tensor.is_output):
-                lines.update(tensor.inputs)
+                lines.update(alias for name in tensor.inputs for alias in _aliases(by_name[name], by_name))
     return lines
+
+
+def _aliases(tensor: Tensor, by_name: dict[str, Tensor]) -> Iterator[str]:
+    """Its name and those from before it was reshaped, by any of which TensorRT may know it."""
+    yield tensor.name
+    if tensor.scale_from and is_a(tensor.op, Trait.REARRANGES):
+        yield from _aliases(by_name[tensor.scale_from], by_name)
 
 
 class _Holds(Enum):

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calib.bundled import bundled
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.files import PathLike
 from calib.graph.queries import label
 from calib.usercode import FAILURES, describe_failure, load_module
@@ -54,6 +54,11 @@ def plugin(operator: str) -> Callable[[_Function], _Function]:
     return mark
 
 
+def plugin_option() -> str:
+    """The flag repeats, and so lacks the plural of Python's argument."""
+    return option("plugins").replace("--plugins", "--plugin")
+
+
 def references_in(plugins: Plugins) -> dict[str, Reference]:
     """The references among decorated functions and files of them, by operator. The last one wins."""
     references: dict[str, Reference] = {}
@@ -90,7 +95,7 @@ def call_reference(reference: Reference, node: ir.Node, inputs: list[Any]) -> li
     except FAILURES as error:
         raise CalibError(
             f"The reference for {label(node)} failed: {describe_failure(error)}. "
-            "Check the node's attributes, or give a reference of your own with --plugin."
+            f"Check the node's attributes, or give a reference of your own with {plugin_option()}."
         ) from error
     arrays = list(result) if isinstance(result, tuple | list) else [result]
     if len(arrays) < len(node.outputs) or result is None:

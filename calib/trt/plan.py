@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from calib.audit.rules.support import check_release, features_of
+from calib.audit.rules.qdq import check_release, features_of
 from calib.errors import CalibError, notify, option, warn
 from calib.files import PathLike
 from calib.graph.load import load_model

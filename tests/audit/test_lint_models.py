@@ -6,6 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import calib
+from tests.graphs import encoder, joined_detector, minmax, padded, residual_net
 from tests.support import gaussian, save_model
 from tests.trt.qdq_models import FP8, convolution, private_convolution, qdq_model
 
@@ -191,3 +192,68 @@ def test_tensorrt_s_own_qdq_nodes_are_not_taken_for_float(tmp_path, kind):
     for given, options in ((model, {}), (model, {"dla": True}), (calib.Table({"x": 1}), {"model": model})):
         with pytest.raises(calib.CalibError, match=f"quantized with TensorRT's own TRT_{kind}"):
             calib.lint(given, **options)
+
+
+def test_dla_s_equal_ranges(tmp_path):
+    text = """g (float[1, 16, 16, 16] x) => (float[1, 16, 2, 2] y) {
+        a = Conv(x, w)  sum = Add(a, x)  y = AveragePool<kernel_shape = [8, 8], strides = [8, 8]>(sum)
+    }"""
+    model = save_model(tmp_path / "m.onnx", text, w=gaussian(16, 16, 1, 1))
+
+    def widened(**scales):
+        return found(calib.Table({"x": 1, "a": 1.5, "sum": 2, "y": 2} | scales), model=model, dla=True)
+
+    assert widened() == []
+    assert widened(y=0.25) == [("dla-ranges", "y")]
+    assert widened(a=8) == [("dla-ranges", "x")]
+
+
+def test_a_grouped_convolution_is_slow_in_fp8_only(tmp_path):
+    text = "g (float[1, 32, 8, 8] x) => (float[1, 32, 8, 8] y) { [depthwise] y = Conv<group = 32>(~x, ~w) }"
+    w = gaussian(32, 1, 1, 1)
+    assert found(qdq_model(tmp_path / "a.onnx", text, w=w)) == []
+    fp8 = qdq_model(tmp_path / "b.onnx", text, w=w, stored=FP8)
+    assert found(fp8) == [("fp8-grouped", "depthwise")]
+    assert ("slow-version", None) in found(fp8, trt_version="10.1")
+
+
+def test_speed_is_forecast_wherever_there_is_a_graph(net, table):
+    assert calib.lint(table).speed is None
+    assert "100% of the multiply-adds" in calib.lint(table, model=net).speed
+    assert "100% of the multiply-adds" in calib.lint(calib.export(net, table)).speed
+    assert "100%" not in calib.lint(calib.export(net, table, exclude="first")).speed
+
+
+def test_no_remedy_is_what_made_the_model(tmp_path):
+    """The head size fuses in no precision, and the residual is left in float on request."""
+    path = encoder(tmp_path / "m.onnx", size=8, tokens=16)
+    exported = calib.export(path, minmax(path, padded(8)), fp16=True)
+    remedies = [each.remedy for each in calib.lint(exported) if each.rule == "unfused-attention"]
+    net = residual_net(tmp_path / "net.onnx")
+    exported = calib.export(net, minmax(net, gaussian(8, 3, 8, 8)), exclude="Add", fp16=True)
+    remedies += [each.remedy for each in calib.lint(exported) if each.rule == "float-residual"]
+    assert len(remedies) == 2
+    assert not any("fp16" in each or "calib tune" in each for each in remedies)
+
+
+@pytest.mark.slow
+def test_the_original_statistics_raise_no_alarm_about_a_tuned_model(tmp_path):
+    net, images = (
+        residual_net(tmp_path / "m.onnx", gains=np.logspace(-2, 2, 8, dtype="f")),
+        gaussian(200, 3, 8, 8),
+    )
+    statistics, tuned = calib.collect(net, images), calib.tune(net, images).model
+    assert (
+        calib.Table.from_bytes(tuned.to_proto().SerializeToString())["a"] * 127
+        < statistics.histograms["a"].peak / 8
+    )
+    assert found(tuned, stats=statistics) == []
+
+
+def test_statistics_show_boxes_joined_with_scores(tmp_path):
+    statistics = calib.collect(joined_detector(tmp_path / "m.onnx"), gaussian(40, 3, 8, 8))
+    assert found(statistics.table("minmax"), stats=statistics) == []
+    whole = statistics.table("minmax", quantize_head=True)
+    assert found(whole, ["error"], stats=statistics) == [("mixed-ranges", "joined")]
+    with pytest.raises(calib.CalibError, match="shares no tensor with the statistics"):
+        calib.lint(calib.Table({"stranger": 1}), stats=statistics)

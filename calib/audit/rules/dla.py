@@ -1,25 +1,28 @@
 """The layers that would leave Orin's DLA, or leave INT8 on it, by the restrictions that NVIDIA documents."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from calib.audit.rules.graph import layer_name
+from calib.audit.formatting import decimal
 from calib.findings import Finding
 from calib.graph.model import Model
-from calib.graph.operators import operator
+from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.patterns.fusion import padded_convolution
 from calib.graph.queries import (
     activation_inputs,
     constant,
     dimensions,
     is_constant,
+    label,
+    layer_name,
     name_of,
     operand,
     optional,
-    sole_reader,
     writes,
 )
+from calib.table.scale import is_usable, range_of
 
 _LARGEST_BATCH, _LARGEST_SIZE = 4096, 8192
 _IN_FP16 = ("LRN", "Sigmoid", "Softmax", "Tanh")
@@ -27,17 +30,20 @@ _ON_GPU = (
     "Each GPU layer splits the DLA engine and adds copies. Replace it, or move it to the start or the end."
 )
 
+# A range that DLA widens by no more than this loses at most one bit.
+_HARMLESS_WIDENING = 2
+
 Rule = Callable[[ir.Node], Iterator[str]]
 
 
-def check_dla(model: Model, scaled: Collection[str] | None) -> Iterator[Finding]:
-    """`scaled` are the tensors that have a scale, or None where there is no table."""
+def check_dla(model: Model, scales: Mapping[str, float] | None) -> Iterator[Finding]:
+    """`scales` are a table's, or None where there is no table."""
     for spec in model.inputs:
         if spec.shape is None or None in spec.shape:
             message = "This input has a dynamic axis, and DLA needs static shapes."
             yield Finding("dla-dynamic", "info", spec.name, message, "Build with --shapes only.")
     for node in model.ir.graph:
-        if _is_shape_arithmetic(node, model) or _is_folded_pad(node):
+        if _is_shape_arithmetic(node, model) or padded_convolution(node):
             continue
         name, op = layer_name(node), operator(node)
         causes = [*_RULES[op](node), *_sizes(node)] if op in _RULES else [f"DLA does not support {op}"]
@@ -46,26 +52,36 @@ def check_dla(model: Model, scaled: Collection[str] | None) -> Iterator[Finding]
             continue
         tensors = map(name_of, (*activation_inputs(node), *writes(node)))
         missing = [
-            t for t in tensors if scaled is not None and t not in scaled and t not in model.shape_tensors
+            t for t in tensors if scales is not None and t not in scales and t not in model.shape_tensors
         ]
         if missing or op in _IN_FP16:
             cause = f"the table has no scale for '{missing[0]}'" if missing else f"DLA computes {op} in FP16"
             remedy = "Build with --fp16 too, or the layer may fall back to the GPU."
             yield Finding("dla-fp16", "warning", name, f"'{name}' does not run in INT8: {cause}.", remedy)
+        elif scales is not None:
+            yield from _check_ranges(node, scales)
 
 
-def _is_folded_pad(node: ir.Node) -> bool:
-    """TensorRT moves zeros before a convolution into that layer's own padding."""
-    if operator(node) != "Pad" or operator(sole_reader(node.outputs[0])) != "Conv":
-        return False
-    fill = optional(node, 2)
-    is_zero = fill is None or (is_constant(fill) and not constant(fill).any())
-    return is_zero and node.attributes.get_string("mode", "constant") == "constant"
+def _check_ranges(node: ir.Node, scales: Mapping[str, float]) -> Iterator[Finding]:
+    """In INT8, a pool's input and output must have one range, and so must an elementwise layer's inputs (NvInfer.h)."""
+    is_pool = operator(node) in ("AveragePool", "GlobalMaxPool", "MaxPool")
+    if not (is_pool or has_trait(node, Trait.POINTWISE)):
+        return
+    tensors = map(name_of, [*activation_inputs(node), *(node.outputs[:1] if is_pool else ())])
+    ranges = {name: range_of(scales[name]) for name in tensors if is_usable(scales.get(name, 0))}
+    if ranges and (widest := max(ranges.values())) > _HARMLESS_WIDENING * min(ranges.values()):
+        narrow, wide = (pick(ranges, key=ranges.__getitem__) for pick in (min, max))
+        message = (
+            f"'{narrow}' has the range {decimal(ranges[narrow])}, but DLA needs it to equal that of '{wide}', "
+            f"{decimal(widest)}, since they meet at {label(node)}."
+        )
+        remedy = "Give it the larger range with `calib convert --set-range`, and measure that table with `calib eval`."
+        yield Finding("dla-ranges", "warning", narrow, message, remedy)
 
 
 def _is_shape_arithmetic(node: ir.Node, model: Model) -> bool:
     """Static shapes fold it away, unlike an ArgMax, which makes integers out of data."""
-    sources = [] if operator(node) in ("Shape", "Size") else activation_inputs(node)
+    sources = [] if has_trait(node, Trait.MEASURES) else activation_inputs(node)
     return model.shape_tensors.issuperset(map(name_of, (*sources, *writes(node))))
 
 
