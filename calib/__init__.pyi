@@ -9,10 +9,12 @@ from .audit.diff import diff as diff
 from . import plot as plot
 
 # Quantize a model, and measure the result.
+from .quantize.calibrate import calibrate as calibrate
 from .quantize.tune import tune as tune
 from .quantize.export import export as export
 from .quantize.evaluate import evaluate as evaluate
 from .quantize.sensitivity import sensitivity as sensitivity
+from .quantize.result import Result as Result
 from .audit.lint import lint as lint
 from .report.api import write_report as write_report
 from .report.api import to_markdown as to_markdown

@@ -9,8 +9,8 @@ import calib
 PACKAGE = Path(calib.__file__).parent
 # The modules at the root are beneath all of these.
 LAYERS = [
-    "table",
     "graph",
+    "table",
     "data",
     "runtime",
     "stats",

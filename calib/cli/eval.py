@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 from calib.cli.options.data import DataArgument, StreamOptions
 from calib.cli.options.device import DeviceOptions
 from calib.cli.options.groups import with_groups
-from calib.cli.options.qdq import FloatModel
+from calib.cli.options.quantizing import FloatModel
 from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish

@@ -5,10 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib.cli.guard import check_output
-from calib.cli.options.qdq import ExcludeLayers, FloatModel, Fp16, Precision
+from calib.cli.options.quantizing import ExcludeLayers, FloatModel
 from calib.cli.output import Format, FormatOption, show_result
-from calib.files import check_writable
 from calib.text import counted
 
 EXAMPLE = "calib export model.onnx model.cache -o model.int8.onnx"
@@ -19,15 +17,15 @@ def command(
     table: Annotated[Path, Argument(metavar="TABLE", help="The model's calibration table, in any format.")],
     output: Annotated[Path, Option("--output", "-o", help="The Q/DQ model to write.")],
     exclude: ExcludeLayers = None,
-    fp16: Fp16 = False,
-    precision: Precision = "int8",
+    fp16: Annotated[
+        bool, Option("--fp16", help="Convert what is not quantized to float16, except inputs and outputs.")
+    ] = False,
+    precision: Annotated[str, Option(help="The format to quantize to: int8 or fp8.")] = "int8",
     format: FormatOption = Format.text,
 ) -> None:
     """Write a Q/DQ model with a table's scales. TensorRT 11 needs this instead of a table."""
     from calib.quantize.export import export
 
-    check_writable(output, inputs=(model,))
-    check_output(output, table)
     result = export(model, table, output, exclude=exclude or (), fp16=fp16, precision=precision)
     floats = [{"layer": name, "reason": reason} for name, reason in result.float_layers.items()]
     quantized = counted(len(result.int8_layers + result.fp8_layers), "layer")

@@ -1,6 +1,10 @@
 """A `Result` in the terminal, and the exit code that goes with it."""
 
+import shlex
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -14,10 +18,20 @@ if TYPE_CHECKING:
 _LAYERS_SHOWN, _PARTS_SHOWN = 10, 5
 
 
-def finish(result: "Result", format: ResultFormat) -> None:
-    """Print the result, and exit with 1 unless it passed."""
+def finish(result: "Result", format: ResultFormat, report: Path | None = None) -> None:
+    """Write the report, print the result, and exit with 1 unless it passed."""
+    if report:
+        from calib.report.result import write_report
+
+        write_report(report, result, shlex.join(["calib", *sys.argv[1:]]))
+        files = {**result.facts.get("files", {}), "report": str(report)}
+        result = replace(result, files=[*result.files, report], facts={**result.facts, "files": files})
     if format is ResultFormat.json:
         say_json(result.to_dict())
+    elif format is ResultFormat.markdown:
+        from calib.report.result import markdown
+
+        say(*markdown(result).splitlines())
     else:
         say(*summary(result))
     for line in result.missed:

@@ -6,9 +6,11 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from calib.cli.options.groups import with_groups
-from calib.cli.options.method import MethodOptions
-from calib.cli.output import Format, FormatOption, ReportOption
-from calib.files import check_writable
+from calib.cli.options.quantizing import MethodOptions
+from calib.cli.output import Format, FormatOption, ReportOption, ResultFormat
+from calib.cli.score_summary import finish
+from calib.outputs import REPORT, check_outputs
+from calib.table.table import TABLE
 
 EXAMPLE = "calib table ssd.npz --method percentile --percentile 99.999 -o percentile.cache"
 
@@ -23,23 +25,10 @@ def command(
     context: Context,
     choice: MethodOptions,
 ) -> None:
-    """Make a table from saved statistics, without running the model again."""
-    from calib.audit.commands import Inputs
-    from calib.cli.invocation import Invocation
-    from calib.cli.summary import summarise
-    from calib.report.calibration import Calibration
-    from calib.stats.merge import warn_if_incomplete
-    from calib.stats.statistics import Statistics
+    """Make a table by one --method from saved statistics, without running the model again."""
+    from calib.quantize.calibrate import tabulate
+    from calib.quantize.tables import TableRule
 
-    method = choice.checked()
-    check_writable(output, report, inputs=(stats,))
-    statistics = Statistics.read(stats)
-    warn_if_incomplete(statistics.provenance)
-    commands = Invocation(context).commands(output, stats, Inputs.recorded_in(statistics.provenance))
-    run = Calibration(statistics, choice.table(statistics), method, commands)
-    if report:
-        from calib.report.run import write_run_report
-
-        write_run_report(report, run)
-    run.table.write(output)
-    summarise(run, {"table": output, "report": report}, format, {})
+    rule = TableRule.of(**choice.arguments())
+    check_outputs([(output, TABLE), (report, REPORT)], inputs=[stats])
+    finish(tabulate(stats, output, rule), ResultFormat(format.value), report)

@@ -1,5 +1,6 @@
 """`Int8EntropyCalibrator`: which calibrates by itself or serves as TensorRT's calibrator."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,25 @@ from calib.data.batch_stream import BatchStream, as_stream
 from calib.data.model_and_data import model_and_stream
 from calib.data.sources import Data
 from calib.errors import CalibError, notify
-from calib.files import PathLike, check_writable
+from calib.files import PathLike
 from calib.graph.inputs import InputSpec
 from calib.graph.load import ModelLike, load_model
 from calib.graph.model import Model
 from calib.graph.plugins import Plugins
 from calib.graph.torch_module import is_module
-from calib.quantize.parser_lines import completed, with_parser_lines
-from calib.quantize.reuse import check_reusable, warn_of_erased_scores
+from calib.judge.judge import POOR
+from calib.outputs import check_outputs
+from calib.quantize.fit import require_fit, warn_of_erased_scores
+from calib.quantize.parser_lines import with_parser_lines
 from calib.runtime.tensorrt.batches import full_batches, inputs_of
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.callbacks import algorithm_of, feeding, serving
 from calib.table.header import ENTROPY2, make_header, parse_header
-from calib.table.table import Table
+from calib.table.table import TABLE, Table
 from calib.text import counted
+
+_SAMPLES_TO_CHECK = 16
+_REPLACE = "Choose another table_path, or pass read_cache=False to replace it."
 
 
 class Int8EntropyCalibrator:
@@ -49,29 +55,49 @@ class Int8EntropyCalibrator:
         self._model: Model | None = None
 
     def calibrate(
-        self, model: ModelLike, *, plugins: Plugins = (), quantize_head: bool = False, **options: Any
+        self, model: ModelLike, *, method: str = "auto", plugins: Plugins = (), **options: Any
     ) -> Table:
-        """Returns the entropy table of `model`. This needs neither TensorRT nor a GPU.
+        """Returns the table of `model`. This needs neither TensorRT nor a GPU.
+
+        Each tensor keeps entropy's range, unless that measurably harms the model's outputs. If even the best table
+        is poor, that is an error.
 
         Args:
             model: A float ONNX model or its path, or a `torch.nn.Module`.
+            method: `entropy` gives TensorRT's rule alone, unmeasured.
             plugins: References for the model's plugin nodes, as functions or files.
-            quantize_head: Whether a detector's output head gets scales too, which can round its scores to zero.
-            options: Further arguments of `collect`, such as `device`.
+            options: Further arguments of `calib.calibrate`, such as `device` or `max_float`.
         """
         # Imported late, since serving a table does not need it.
-        from calib.stats.counting.collect import collect
+        from calib.quantize.calibrate import calibrate
 
         if is_module(model) and self._data is not None:
             model, self._data = model_and_stream(model, self._data, plugins)
-        self._model = load_model(model, plugins)
-        if (table := self._existing_table(self._model)) is not None:
+        self._model = loaded = load_model(model, plugins)
+        is_measured = method == "auto" and not options.get("match_tensorrt")
+        if (table := self._existing_table(loaded)) is not None:
+            if is_measured and options.get("max_float") != 0:
+                self._check_current(table, loaded)
             return table
-        stream = self._fresh_stream(self._model.inputs, self._model)
-        statistics = collect(self._model, stream, **options)
-        table = completed(statistics.table("entropy", quantize_head=quantize_head), self._model)
-        self._save(table)
-        return table
+        stream = self._fresh_stream(loaded.inputs, loaded)
+        plain = None if method == "auto" else method
+        result = calibrate(loaded, stream, self._table_path, method=plain, prefer_entropy=True, **options)
+        if not result.passed:
+            raise CalibError(" ".join([*result.missed, str(result.verdict)]))
+        assert result.table is not None
+        return result.table
+
+    def _check_current(self, table: Table, model: Model) -> None:
+        """A cache does not say which weights it is for, but a few samples show whether it still serves."""
+        from calib.quantize.evaluate import evaluate
+
+        if isinstance(self._data, BatchStream) and self._data.count:
+            few = replace(self._data.data, limit=_SAMPLES_TO_CHECK, first_batch=0, max_batches=None)
+            evaluation = evaluate(model, table, BatchStream.over(few)).outcomes[0].evaluation
+            if evaluation and evaluation.grade == POOR and not evaluation.blank:
+                raise CalibError(
+                    f"{self._table_path} ruins {model.name}, so it may be for older weights. {_REPLACE}"
+                )
 
     def tensorrt(self, model: Any = None, *, algorithm: str | None = None) -> Any:
         """Returns a calibrator for `config.int8_calibrator`. Build inside `with` it, so that errors are raised.
@@ -107,11 +133,13 @@ class Int8EntropyCalibrator:
         if not (self._read_cache and self._table_path and Path(self._table_path).exists()):
             return None
         table = Table.read(self._table_path)
-        check_reusable(table, model, "Choose another table_path, or pass read_cache=False to replace it.")
+        if not table:
+            raise CalibError(f"{self._table_path} holds no tensors. {_REPLACE}")
         if model is not None:
+            require_fit(model, table, _REPLACE)
             warn_of_erased_scores(table, model)
         notify(
-            f"Reusing {self._table_path}, with {counted(len(table), 'tensor')}, and reading no data. "
+            f"Reusing {self._table_path}, with {counted(len(table), 'tensor')}. "
             "Pass read_cache=False to calibrate again."
         )
         return table
@@ -126,7 +154,7 @@ class Int8EntropyCalibrator:
             raise CalibError(
                 "There is nothing to calibrate on. Give a stream, or an existing table with read_cache."
             )
-        check_writable(self._table_path, inputs=(model.path,) if model and model.path else ())
+        check_outputs([(self._table_path, TABLE)])
         self._data = as_stream(self._data)  # Only now: opening a generator takes its first batch.
         stream = self._data.for_inputs(inputs)
         stream.reset(self._first_batch or stream.first_batch)

@@ -4,21 +4,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from calib.audit.rules.head import check_head
 from calib.errors import notify, warn
 from calib.files import PathLike
 from calib.graph.load import ModelLike, load_model
 from calib.graph.patterns.layers import is_transformer
+from calib.outputs import QUANTIZED_MODEL, check_outputs
+from calib.quantize.fit import check_head, require_fit
 from calib.quantize.plan.exclusions import EXCLUDED, find_exclusions
 from calib.quantize.plan.placement import place
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import FP8, number_format
-from calib.quantize.prepare import prepare, require_fit
+from calib.quantize.prepare import prepare
 from calib.quantize.qdq_model import QdqModel, assemble
 from calib.quantize.reference import Reference
 from calib.table.table import Table, as_table, origin_of
 from calib.table.targets import requirements
 from calib.text import counted, some
+
+# A table's ranges clip, which in a floating-point format buys no precision. FP8 spans 15 octaves, and can spare four.
+_HEADROOM = 16
 
 
 def export(
@@ -47,11 +51,13 @@ def export(
         calib.export("model.onnx", "model.cache", "model.int8.onnx", fp16=True)
     """
     original, table, format = load_model(model), as_table(table), number_format(precision)
+    check_outputs([(path, QUANTIZED_MODEL)], inputs=[original.path, origin_of(table).source])
+    require_fit(original, table)
     reference = Reference.on_generated_inputs(original, table)
     prepared = prepare(reference, format, fp16=fp16)
-    require_fit(prepared.model, table)
+    scales = table if format.is_uniform else {name: scale * _HEADROOM for name, scale in table.items()}
     plan = place(
-        prepared.model, prepared.layers, table, find_exclusions(original, prepared.model, exclude), format
+        prepared.model, prepared.layers, scales, find_exclusions(original, prepared.model, exclude), format
     )
     result = assemble(prepared.model, plan, format, reference, table, fp16=fp16)
     if source := origin_of(table).source:
@@ -70,7 +76,7 @@ def export(
     if is_transformer(plan.layers):
         notify(
             f"{original.name} is a transformer, and a table's ranges alone are seldom accurate for one. "
-            "For an accurate model, use calib tune with --export."
+            "For an accurate model, use `calib tune`."
         )
     if needs := requirements(fp8=format is FP8, fp16=fp16):
         notify(needs, expected=True)

@@ -14,13 +14,13 @@ from calib.graph.edits import Editor
 from calib.graph.model import Model
 from calib.graph.passes.nan_guard import move_guard
 from calib.graph.patterns.attention import find_attention
-from calib.graph.patterns.layers import Edge
+from calib.graph.patterns.layers import Edge, find_layers
 from calib.graph.queries import producers
-from calib.graph.saving import save, to_proto
+from calib.graph.saving import record_source, save, to_proto
 from calib.graph.shapes import infer_shapes
-from calib.quantize.float16 import narrowed
+from calib.quantize.float16 import Float16, in_float16
 from calib.quantize.plan.plan import Plan
-from calib.quantize.plan.spec import INT8, SCALE_FLOOR, NumberFormat
+from calib.quantize.plan.spec import FP8, INT8, SCALE_FLOOR, NumberFormat
 from calib.quantize.plan.write_qdq import write_qdq
 from calib.quantize.reference import Reference
 from calib.text import counted, notebook_html, some
@@ -35,16 +35,22 @@ class QdqModel:
 
     _model: Model = field(repr=False)
     _plan: Plan = field(repr=False)
-    _format: NumberFormat
+    _precision: str
     _sources: tuple[Path, ...] = field(repr=False)
+
+    @classmethod
+    def of_float16(cls, narrowed: Float16, source: Model) -> "QdqModel":
+        """A model with no Q/DQ nodes. Its `float_layers` are those that stay in float32."""
+        plan = Plan({}, tuple(find_layers(source.ir.graph)), narrowed.float32_layers)
+        return cls(narrowed.model, plan, "fp16", _files_of(source))
 
     @property
     def int8_layers(self) -> tuple[str, ...]:
-        return self._quantized if self._format is INT8 else ()
+        return self._quantized if self._precision == INT8.name else ()
 
     @property
     def fp8_layers(self) -> tuple[str, ...]:
-        return () if self._format is INT8 else self._quantized
+        return self._quantized if self._precision == FP8.name else ()
 
     @property
     def float_layers(self) -> Mapping[str, str]:
@@ -63,7 +69,7 @@ class QdqModel:
         import pandas as pd
 
         rows = [(name, "float", reason) for name, reason in self.float_layers.items()]
-        rows += [(name, self._format.name, "") for name in self._quantized]
+        rows += [(name, self._precision, "") for name in self._quantized]
         return pd.DataFrame(rows, columns=["layer", "precision", "reason"])
 
     def __repr__(self) -> str:
@@ -77,7 +83,8 @@ class QdqModel:
         return tuple(layer.name for layer in self._plan.quantized_layers)
 
     def _summary(self) -> str:
-        return f"{counted(len(self._quantized), 'layer')} in {self._format} and {len(self.float_layers):,} in float"
+        layers = counted(len(self._quantized), "layer")
+        return f"{layers} in {self._precision.upper()} and {len(self.float_layers):,} in float"
 
 
 def assemble(
@@ -93,15 +100,18 @@ def assemble(
     _check_weights(plan)
     model, written = _with_guards_moved(model, plan, reference)
     if fp16:
-        model, nodes = narrowed(model, reference, scales)
+        narrowed = in_float16(model, reference.examples, scales)
+        model, nodes = narrowed.model, narrowed.nodes
     else:
         model = model.with_graph(model.copy_ir())
         nodes = producers(model.ir.graph)
     write_qdq(model.ir.graph, written, nodes)
-    original = reference.model
-    return QdqModel(
-        model.with_graph(model.ir), plan, format, (*original.weight_files, *filter(None, [original.path]))
-    )
+    record_source(model.ir, reference.model)
+    return QdqModel(model.with_graph(model.ir), plan, format.name, _files_of(reference.model))
+
+
+def _files_of(model: Model) -> tuple[Path, ...]:
+    return (*model.weight_files, *filter(None, [model.path]))
 
 
 def runnable(quantized: QdqModel) -> Model:

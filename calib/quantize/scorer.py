@@ -18,7 +18,7 @@ from calib.judge.gates import Gates
 from calib.judge.panel import Panel, judged_tensors
 from calib.judge.rules import Rules
 from calib.progress import progress_bar
-from calib.runtime.dataset import batches_of, no_samples
+from calib.runtime.batches import batches_of, no_samples
 from calib.runtime.device import Device, Runner
 from calib.runtime.resources import bytes_in
 

@@ -1,175 +1,181 @@
-"""The search of `tune`: each algorithm proposes a candidate, and the held-out samples decide whether it stays."""
+"""The one search, for a cache and for a Q/DQ model: steps propose candidates, and samples decide which stay."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
+from numbers import Integral
 
-from calib.errors import notify
+from calib.errors import CalibError, notify, option
+from calib.judge.evaluation import Evaluation
+from calib.judge.gates import Gates
+from calib.judge.judge import GOOD, POOR
 from calib.progress import begin_stage
-from calib.quantize.plan.plan import Plan
-from calib.quantize.plan.write_qdq import simulated
-from calib.quantize.prepare import Prepared
-from calib.quantize.steps.algorithm import Algorithm, Candidate, Context
-from calib.quantize.steps.bias_correction import ENOUGH_FOR_GPTQ, bias_correction
-from calib.quantize.steps.equalization import equalization
-from calib.quantize.steps.gptq import as_if_fitted, gptq
-from calib.quantize.steps.mixed_precision import float_attention, float_layers, most_sensitive
-from calib.quantize.steps.probe import Prober
-from calib.quantize.steps.range_search import range_search
-from calib.quantize.steps.smoothquant import smoothquant
-from calib.quantize.steps.validation import FEW_BATCHES, Score
+from calib.quantize.reference import Reference
+from calib.quantize.result import StepRow
+from calib.quantize.scorer import Score
+from calib.quantize.steps.float_layers import MOST_FLOAT, ranked
+from calib.quantize.steps.probe import Part
+from calib.quantize.steps.step import Candidate, Context, Step, Trial
 
-# By the names of their steps, in order. Layers are left in float between the two groups.
-ON_ACTIVATIONS: Mapping[str, Algorithm] = {
-    "equalization": equalization,
-    "smoothing": smoothquant,
-    "ranges": range_search,
-}
-ON_WEIGHTS: Mapping[str, Algorithm] = {
-    "float attention": float_attention,
-    "weights": gptq,
-    "biases": bias_correction,
-}
-FLOAT_LAYERS = "float layers"
-# These propose only what they have already seen win on the held-out samples.
-_SELF_VALIDATED = {"equalization"}
+METHODS_STAGE, FLOAT_LAYERS = "methods", "float layers"
 # It is seldom far from the best method, so another has to prove itself against it.
-_SAFE_METHOD = "mse"
-_ENOUGH_HELD_OUT = 16
+SAFE_METHOD = "mse"
+# All methods run on the first few samples, and on the rest only the best, if they are this close to each other.
+_HEAT_SAMPLES, _FINALISTS, _HEAT_MARGIN = 16, 2, 1.25
+# What is only just good on the samples that chose it is seldom good on others.
+_AIM = 0.8
+# Where no float layers are enough, the last ones are not worth their time unless the loss is this much higher without.
+_WORTHWHILE = 1.25
 # Equalization amplifies channels under a Clip, whose bound a rare value may then meet.
-_TOLERANCE = 0.02
+_REWRITE_TOLERANCE = 0.02
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """`previous` is the step whose candidate this one started from."""
+@dataclass(frozen=True)
+class Goal:
+    """By default, a good result with at most a third of the work in float. Gates may take more."""
 
-    name: str
-    candidate: Candidate
-    score: Score
-    previous: "Step | None" = None
+    gates: Gates
+    max_float: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_float is not None and not (isinstance(self.max_float, Integral) and self.max_float >= 0):
+            raise CalibError(
+                f"{option('max_float')} is {self.max_float!r}. Give a number of layers, 0 or more."
+            )
 
     @property
-    def lineage(self) -> list["Step"]:
-        return [*(self.previous.lineage if self.previous else ()), self]
+    def is_a_budget(self) -> bool:
+        """A number of float layers, with no gate to meet, asks for the most accurate result within it."""
+        return self.max_float is not None and not self.gates
 
-    def last_to_meet(self, max_drop: float) -> "Step | None":
-        return next((step for step in reversed(self.lineage) if step.score.meets(max_drop)), None)
+    def is_accurate(self, evaluation: Evaluation) -> bool:
+        """With `max_drop` the user has said how much may be lost."""
+        if self.gates.max_drop is not None:
+            return evaluation.grade != POOR
+        return evaluation.loss <= _AIM and (evaluation.grade == GOOD or bool(evaluation.blank))
 
 
 class Search:
-    """`trials` has the name and the score of every step that was tried. The models of those that lost are freed."""
+    """`passes` says whether a candidate meets the gates, on more samples than the search chooses on."""
 
-    def __init__(self, prepared: Prepared, context: Context, max_drop: float | None) -> None:
-        self._prepared, self._context, self._max_drop = prepared, context, max_drop
-        self._best_to_meet: Step | None = None
-        self.trials: list[tuple[str, Score]] = []
+    def __init__(
+        self, context: Context, goal: Goal, reference: Reference, passes: Callable[[Candidate], bool]
+    ) -> None:
+        self._context, self._target, self._goal = context, context.target, goal
+        self._reference, self._passes = reference, passes
+        # Without their candidates, so that the models of those that lost are freed.
+        self._tried: list[tuple[str, Score]] = []
 
-    def best_plain(self, plans: Mapping[str, Plan]) -> Step:
-        steps = {
-            method: self._scored(method, Candidate(self._prepared.model, plan), None)
-            for method, plan in plans.items()
-        }
-        best = min(steps.values(), key=lambda step: step.score.losses.sum())
-        safe = steps.get(_SAFE_METHOD, best)
-        return best if best.score.beats(safe.score) and self._is_confirmed(best, safe) else safe
+    def best(self, tables: Mapping[str, Mapping[str, float]], then: Sequence[Step] = ()) -> Trial:
+        """The best that the methods' `tables` lead to, and `then` some steps of the caller's."""
+        unfinished = self._through(self._best_method(tables), self._target.steps)
+        return self._through(self._with_float_layers(unfinished), then)
 
-    def _is_confirmed(self, winner: Step, rival: Step) -> bool:
-        """A few held-out samples may lack the rare values that a method clips. The other samples then decide."""
+    def steps(self, result: Trial) -> list[StepRow]:
+        """All that was tried on the way to `result`."""
+        kept = [trial.score for trial in result.lineage]
+        return [
+            StepRow(name, found.sqnr_db, found.loss, any(score is each for each in kept), found.agreement)
+            for name, score in self._tried
+            for found in [score.evaluation]
+        ]
+
+    def _best_method(self, tables: Mapping[str, Mapping[str, float]]) -> Trial:
+        begin_stage(METHODS_STAGE)
+        context, starts = self._context, {name: self._target.start(table) for name, table in tables.items()}
+        few = _HEAT_SAMPLES if len(starts) > 1 and context.choosing.samples > _HEAT_SAMPLES else None
+        trials = {name: Trial(name, start, context.score(start, few)) for name, start in starts.items()}
+        leaders = sorted(trials.values(), key=lambda trial: trial.loss)
+        finalists = [
+            each.step for each in leaders[:_FINALISTS] if each.loss <= _HEAT_MARGIN * leaders[0].loss
+        ]
+        for name in finalists if few else ():
+            trials[name] = Trial(name, starts[name], context.score(starts[name]))
+        self._tried += [(name, trial.score) for name, trial in trials.items()]
+        best = min((trials[name] for name in finalists), key=lambda trial: trial.loss)
+        return (
+            trials[SAFE_METHOD] if SAFE_METHOD in finalists and not best.beats(trials[SAFE_METHOD]) else best
+        )
+
+    def _through(self, current: Trial, steps: Sequence[Step]) -> Trial:
         context = self._context
-        if sum(len(batch.samples) for batch in context.validation.batches) >= _ENOUGH_HELD_OUT:
-            return True
-        prober = Prober(self._prepared.model, context.objective, context.data)
-        return prober.loss(winner.candidate.plan) < prober.loss(rival.candidate.plan)
-
-    def improved(self, start: Step, max_float: int | None) -> Step:
-        """The most accurate result; but first, with `max_drop`, one that meets it with few layers in float."""
-        ranged = self._through(start, ON_ACTIVATIONS)
-        if (max_drop := self._max_drop) is None:
-            return self._finished(ranged, self._ranking(ranged, max_float or 0))
-        before = len(self.trials)
-        result = self._finished(ranged, [])
-        if meeting := result.last_to_meet(max_drop) or self._best_to_meet:
-            return meeting
-        ranking = self._ranking(ranged, len(start.candidate.plan.layers) if max_float is None else max_float)
-        count = self._fewest(ranged.candidate, ranking, max_drop)
-        while count:
-            del self.trials[before:]
-            result = self._finished(ranged, ranking[:count])
-            if meeting := result.last_to_meet(max_drop) or self._best_to_meet:
-                return meeting
-            count = min(2 * count, len(ranking)) if count < len(ranking) else 0
-        return result
-
-    def _ranking(self, ranged: Step, count: int) -> list[str]:
-        begin_stage(FLOAT_LAYERS)
-        return most_sensitive(ranged.candidate, self._context, count) if count else []
-
-    def _finished(self, ranged: Step, floats: Sequence[str]) -> Step:
-        result = self._through(ranged, {FLOAT_LAYERS: partial(float_layers, names=floats), **ON_WEIGHTS})
-        plain = result.lineage[0]
-        if self._is_well_fitted(result.candidate):
-            return result if result.score.holds_up_against(plain.score) else plain
-        return plain if plain.score.beats(result.score) else result
-
-    def _is_well_fitted(self, candidate: Candidate) -> bool:
-        """Each layer's fit was then checked on thousands of values. A few dozen logits can miss a gain of 3 dB."""
-        return candidate.is_fitted and self._context.data.samples >= ENOUGH_FOR_GPTQ
-
-    def _through(self, current: Step, algorithms: Mapping[str, Algorithm]) -> Step:
-        for name, algorithm in algorithms.items():
-            begin_stage(name)
-            self._context.validation.tidy()
-            current = self._validated(name, algorithm(current.candidate, self._context), current)
+        for step in steps:
+            if context.data.samples < step.fewest_samples or (step.is_repair and self._is_enough(current)):
+                continue
+            begin_stage(step.name)
+            proposal = step.propose(current.candidate, context)
+            if proposal is not current.candidate and self._is_sound(step, proposal, current.candidate):
+                trial = self._noted(Trial(step.name, proposal, context.score(proposal), current))
+                current = trial if step.is_kept(trial, current, context) else current
         return current
 
-    def _validated(self, name: str, proposal: Candidate, current: Step) -> Step:
-        """The step to go on from: that of `proposal` if it is sound and helps, or else `current`."""
-        if proposal is current.candidate:
-            return current
-        is_rewritten = proposal.model is not current.candidate.model and not proposal.is_fitted
-        if is_rewritten and (mismatch := self._prepared.reference.mismatch(proposal.model, _TOLERANCE)):
-            notify(f"The step '{name}' is undone, because with it {mismatch}.")
-            return current
-        step = self._scored(name, proposal, current)
-        return step if self._is_kept(step, current, is_rewritten) else current
-
-    def _is_kept(self, step: Step, current: Step, is_rewritten: bool) -> bool:
-        new, old = step.candidate, current.candidate
-        # Quantizing less can only look worse by chance.
-        quantizes_less = new.model is old.model and len(new.plan.specs) < len(old.plan.specs)
-        if step.name in _SELF_VALIDATED or quantizes_less or step.score.beats(current.score):
-            return True
-        if self._is_well_fitted(new):
-            return step.score.holds_up_against(current.score)
-        if not is_rewritten:
+    def _is_sound(self, step: Step, proposal: Candidate, previous: Candidate) -> bool:
+        """Until its weights are fitted, a rewritten model must still compute what the user's does."""
+        is_rewritten = proposal.model is not previous.model and not proposal.is_fitted
+        if is_rewritten and (mismatch := self._reference.mismatch(proposal.model, _REWRITE_TOLERANCE)):
+            notify(f"The step '{step.name}' is undone, because with it {mismatch}.")
             return False
-        # It has moved noise into the weights, where fitting will remove most of it.
-        first, second = (
-            self._context.validation.score(simulated(each.model, as_if_fitted(each.plan)), FEW_BATCHES)
-            for each in (new, old)
-        )
-        return first.beats(second)
+        return True
 
-    def _fewest(self, candidate: Candidate, ranking: Sequence[str], max_drop: float) -> int:
-        """How many of `ranking` to leave in float, found without a fit for each count."""
+    def _with_float_layers(self, unfinished: Trial) -> Trial:
+        goal, last_steps = self._goal, self._target.last_steps
+        if goal.is_a_budget:
+            parts = self._ranking(unfinished, 1) if goal.max_float else []
+            start = self._noted(self._without(unfinished, parts)) if parts else unfinished
+            return self._through(start, last_steps)
+        result = self._through(unfinished, last_steps)
+        if goal.max_float == 0 or self._is_enough(result):
+            return result
+        parts, fewest = self._fewest(result, unfinished)
+        if not parts or result is unfinished:
+            return self._noted(fewest) if parts else result
+        # The last steps do better once they know which layers stay in float.
+        again = self._through(self._noted(self._without(unfinished, parts)), last_steps)
+        if again.holds_up_against(fewest) and (self._is_enough(again) or not self._is_enough(fewest)):
+            return again
+        return self._noted(fewest)
 
-        def suffices(count: int) -> bool:
-            attention = [layer.name for layer in candidate.plan.layers if layer.block]
-            fewer = float_layers(candidate, self._context, [*ranking[:count], *attention])
-            return self._context.validation.score(simulated(fewer.model, as_if_fitted(fewer.plan))).meets(
-                max_drop
+    def _fewest(self, result: Trial, unfinished: Trial) -> tuple[Sequence[Part], Trial]:
+        """The shortest start of the ranking that meets the goal, or else that gains what the whole ranking does."""
+        is_limited = self._goal.max_float is None
+        parts = self._ranking(unfinished, MOST_FLOAT if is_limited else 1)
+        trial = cache(lambda count: self._without(result, parts[:count]) if count else result)
+        if self._goal.gates and not self._meets_gates(trial(len(parts))):
+            parts = self._ranking(unfinished, 1)
+            trial.cache_clear()
+
+        def first(suffices: Callable[[Trial], bool]) -> int:
+            return bisect_left(range(len(parts)), True, key=lambda count: suffices(trial(count)))
+
+        most = trial(len(parts))
+        if self._is_enough(most):
+            count = first(self._is_enough)
+        else:
+            grade, meets_gates = most.score.evaluation.grade, self._meets_gates(most)
+            count = first(
+                lambda each: (
+                    each.loss <= _WORTHWHILE * most.loss
+                    and each.score.evaluation.grade in (GOOD, grade)
+                    and (not meets_gates or self._meets_gates(each))
+                )
             )
+        return parts[:count], trial(count)
 
-        return min(len(ranking), 1 + bisect_left(range(1, len(ranking)), True, key=suffices))
+    def _ranking(self, trial: Trial, most_share: float) -> list[Part]:
+        begin_stage(FLOAT_LAYERS)
+        return list(ranked(trial.candidate, self._context, self._goal.max_float, most_share))
 
-    def _scored(self, name: str, candidate: Candidate, previous: Step | None) -> Step:
-        score = self._context.validation.score(simulated(candidate.model, candidate.plan))
-        self.trials.append((name, score))
-        step, best = Step(name, candidate, score, previous), self._best_to_meet
-        # A step that loses on noise may still be the only one to meet the limit without more float layers.
-        meets = self._max_drop is not None and score.meets(self._max_drop)
-        if meets and (best is None or score.losses.sum() < best.score.losses.sum()):
-            self._best_to_meet = step
-        return step
+    def _without(self, trial: Trial, parts: Sequence[Part]) -> Trial:
+        candidate = self._target.without(trial.candidate, parts)
+        return Trial(FLOAT_LAYERS, candidate, self._context.score(candidate), trial)
+
+    def _is_enough(self, trial: Trial) -> bool:
+        return self._goal.is_accurate(trial.score.evaluation) and self._meets_gates(trial)
+
+    def _meets_gates(self, trial: Trial) -> bool:
+        return not self._goal.gates or self._passes(trial.candidate)
+
+    def _noted(self, trial: Trial) -> Trial:
+        self._tried.append((trial.step, trial.score))
+        return trial

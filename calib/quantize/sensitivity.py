@@ -6,35 +6,32 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from calib.data.batch_stream import BatchStream
 from calib.data.batching import Batch
 from calib.data.model_and_data import model_and_stream
 from calib.data.sources import Data
 from calib.errors import CalibError
-from calib.files import PathLike
-from calib.graph.cost import multiply_add_count, sized_by
+from calib.graph.inputs import Feeds
 from calib.graph.load import ModelLike
-from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait
-from calib.graph.patterns.layers import Layer
+from calib.graph.patterns.fusion import fused_chains
+from calib.graph.patterns.layers import Edge, Layer, edges_from
 from calib.graph.plugins import Plugins
-from calib.graph.queries import name_of
-from calib.judge.detection.layout import Decode
-from calib.judge.noise import decibels
-from calib.judge.rules import Rules, labelled
-from calib.quantize.plan.placement import place
-from calib.quantize.plan.plan import node_of
-from calib.quantize.prepare import prepare, require_fit
-from calib.quantize.reference import Reference
+from calib.judge.noise import decibels, energy
+from calib.judge.panel import Panel
+from calib.judge.rules import Decode, Rules, labelled
+from calib.quantize.plan.plan import value_at
+from calib.quantize.plan.speed import Costs
+from calib.quantize.samples import draw
+from calib.quantize.scorer import Scorer
+from calib.quantize.simulation import Quantized, planned
 from calib.quantize.steps.probe import Prober
-from calib.quantize.steps.validation import Validation
-from calib.runtime.blas import within_threads
-from calib.runtime.choice import choose_device
-from calib.runtime.dataset import Dataset, shuffled
+from calib.runtime.batches import Batches
+from calib.runtime.choice import Workload, choose_device
 from calib.runtime.device import Device
-from calib.runtime.resources import quick_collections
-from calib.runtime.workload import Workload
-from calib.table.table import Table, as_table
+from calib.runtime.resources import quick_collections, within_threads
 from calib.text import counted, notebook_html
 
 if TYPE_CHECKING:
@@ -70,25 +67,26 @@ class Sensitivity:
 @quick_collections()
 def sensitivity(
     model: ModelLike,
-    table: Table | PathLike,
+    table: Quantized,
     data: BatchStream | Data,
     *,
     samples: int = 16,
+    simulate: str = "cache",
     task: str = "auto",
     decode: Decode | None = None,
     plugins: Plugins = (),
-    device: str = "auto",
+    device: str | Device = "auto",
     threads: int | None = None,
     memory: int | None = None,
 ) -> Sensitivity:
-    """Quantize each layer alone, as `export` would, and measure what that does to the outputs.
+    """Quantize each layer alone, and measure what that does to the outputs.
 
     Args:
         model: The float model.
-        table: Its table, or a Q/DQ model whose activation scales are to be used.
+        table: Its table, or its Q/DQ model.
         data: Where the samples are drawn from.
         samples: How many to draw.
-        task, decode, plugins, device, threads, memory: As for `evaluate`.
+        simulate, task, decode, plugins, device, threads, memory: As for `evaluate`.
 
     Returns:
         A `Sensitivity`, whose `to_frame()` ranks the layers.
@@ -99,22 +97,31 @@ def sensitivity(
     """
     if samples < 1:
         raise CalibError(f"samples is {samples}. Give 1 or more.")
-    (loaded, stream), table = model_and_stream(model, data, plugins), as_table(table)
+    loaded, stream = model_and_stream(model, data, plugins)
     stream, rules = labelled(loaded, stream, None, Rules(task=task, decode=decode))
     # Each layer has two probes, and a probe runs half of the model on average.
     passes = sum(has_trait(node, Trait.LAYER) for node in loaded.ir.graph)
     chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes, samples))
-    drawn = islice(stream.samples() if stream.count is None else shuffled(list(stream.samples())), samples)
-    batches = Dataset(chosen, loaded, stream, drawn, chosen.memory.samples)
-    prepared = prepare(Reference(loaded, [batches[0].feeds]))
-    require_fit(prepared.model, table)
-    plan = place(prepared.model, prepared.layers, table)
-    layers = plan.quantized_layers
+    drawn = islice(stream.samples(), samples) if stream.count is None else draw(stream.samples(), samples)
+    batches = Batches(chosen, loaded, stream, drawn, chosen.memory.samples)
+    panel = Scorer(chosen, loaded, batches, rules).panel
+    quantized, plan, mode = planned(loaded, table, simulate)
+    # Another tool may have renamed the inner tensors.
+    has_inner = panel.inner and all(name in quantized.values for name in panel.inner)
+    prober = Prober(chosen, quantized, _Noise(panel, panel.inner if has_inner else panel.outputs), batches)
 
-    prober = Prober(prepared.model, Validation(chosen, loaded, batches, rules).sqnr, batches)
-    parts = [part for layer in layers for part in ([layer.weights], [*layer.inputs, *layer.companions])]
-    losses = prober.each_loss([plan.only(part) for part in parts])
-    macs = count_macs(chosen, prepared.model, layers, batches[0])
+    layers, chains = plan.quantized_layers, fused_chains(quantized.ir.graph)
+
+    def activations(layer: Layer) -> list[Edge]:
+        """A cache rounds what the layer writes too, and each tensor for all of its readers."""
+        edges = [*layer.inputs, *layer.companions]
+        values = [*(value_at(quantized, edge) for edge in edges), quantized.values[chains[layer.output][-1]]]
+        return [edge for value in values for edge in edges_from(value)] if mode == "cache" else edges
+
+    losses = prober.each_loss(
+        [plan.only(part) for each in layers for part in ([each.weights], activations(each))]
+    )
+    macs = Costs(quantized, batches[0].feeds).macs
     costs = sorted(zip(layers, losses[::2], losses[1::2], strict=True), key=lambda cost: -cost[1] - cost[2])
     rows = [
         (
@@ -129,24 +136,19 @@ def sensitivity(
     return Sensitivity(sum(len(batch.samples) for batch in prober.batches), rows)
 
 
-def count_macs(device: Device, model: Model, layers: Sequence[Layer], batch: Batch) -> dict[str, int]:
-    """Each layer's multiply-adds per sample, at the sizes that `batch` gives. One behind a plugin has none."""
-    nodes = {
-        layer.name: node_of(model, layer.output)
-        for layer in layers
-        if (layer.inputs or layer.block) and layer.output not in model.blocked
-    }
-    values = [value for node in nodes.values() for value in sized_by(node)]
-    shapes = {
-        name_of(value): value.const_value.shape.numpy() for value in values if value.const_value is not None
-    }
-    watched = list({name_of(value) for value in values} - shapes.keys())
-    shapes |= {
-        name: array.shape for name, array in device.runner(model, watched, resident=True)(batch.feeds).items()
-    }
-    macs = dict.fromkeys((layer.name for layer in layers), 0)
-    for name, node in nodes.items():
-        macs[name] = (
-            multiply_add_count(node, *(shapes[name_of(each)] for each in sized_by(node))) // batch.size
-        )
-    return macs
+@dataclass(frozen=True)
+class _Noise:
+    """Plain noise and signal, where the panel's own loss is in units of what each judge can bear."""
+
+    panel: Panel
+    tensors: Sequence[str]
+
+    def energies(self, batch: Batch, fp32: Feeds, quantized: Feeds) -> np.ndarray:
+        total = np.zeros((len(self.tensors), 2))
+        for pair in self.panel.pairs(batch, fp32, quantized):
+            for row, name in zip(total, self.tensors, strict=True):
+                exact, rounded = (each.astype(np.float64) for each in pair.both(name))
+                if self.panel.task == "classify":  # A softmax ignores what is added to all logits.
+                    exact, rounded = exact - exact.mean(), rounded - rounded.mean()
+                row += energy(rounded - exact), energy(exact)
+        return total

@@ -77,17 +77,35 @@ def _account(
     model: Model, plan: Plan, reasons: Mapping[str, str], feeds: Feeds | None
 ) -> tuple[list[LayerRow], str | None]:
     costs = None if feeds is None else Costs(model, feeds)
-    rows = [
+    speed = costs.forecast(plan) if costs and plan.quantized_layers else None
+    return layer_rows(model, plan, reasons, costs), speed
+
+
+def layer_rows(model: Model, plan: Plan, reasons: Mapping[str, str], costs: Costs | None) -> list[LayerRow]:
+    total = sum(costs.macs.values()) if costs else 0
+    return [
         LayerRow(
             name,
             precision,
             None if precision in QUANTIZED else reasons.get(name, precision),
-            costs and costs.macs.get(name, 0) / (sum(costs.macs.values()) or 1),
+            costs.macs.get(name, 0) / (total or 1) if costs else None,
         )
         for name, precision in precisions(model, plan).items()
     ]
-    return rows, costs.forecast(plan) if costs and plan.quantized_layers else None
 
 
 def _is_onnx(path: PathLike) -> bool:
     return str(path).endswith(".onnx") or is_onnx_file(path)
+
+
+def planned(model: Model, given: Quantized, mode: str) -> tuple[Model, Plan, str]:
+    """A float model with the plan that `given` means for it, and whether that is a cache's or a Q/DQ model's."""
+    if isinstance(given, QdqModel | onnx.ModelProto) or (not isinstance(given, Table) and _is_onnx(given)):
+        other = runnable(given) if isinstance(given, QdqModel) else load_model(given)
+        require_fit(model, other)
+        return *read_qdq(model.with_graph(other.ir)), "qdq"
+    require_fit(model, table := as_table(given))
+    prepared = prepare(Reference.on_generated_inputs(model, table))
+    if mode == "qdq":
+        return prepared.model, place(prepared.model, prepared.layers, table), mode
+    return prepared.model, place_as_cache(prepared.model, find_layers(prepared.model.ir.graph), table), mode

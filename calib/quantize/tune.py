@@ -1,231 +1,254 @@
-"""`tune`: from a float model and samples to the most accurate quantized model found."""
+"""`tune`: from a float model and samples to the most accurate Q/DQ model found."""
 
-from collections.abc import Iterable, Sequence
-from numbers import Integral
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from calib.data.batch_stream import BatchStream
 from calib.data.model_and_data import model_and_stream
 from calib.data.sources import Data
-from calib.errors import CalibError, notify, warn
+from calib.errors import CalibError, option
+from calib.files import PathLike
+from calib.findings import Findings
 from calib.graph.load import ModelLike
-from calib.graph.model import Model
-from calib.graph.patterns.head import head_of
-from calib.graph.patterns.layers import find_layers
 from calib.graph.plugins import Plugins
-from calib.judge.detection.layout import Decode
-from calib.judge.rules import DEFAULT_CONFIDENCE, Labels, Metric, Rules, labelled
-from calib.progress import begin_stage, staged_progress
+from calib.judge.evaluation import Evaluation
+from calib.judge.gates import Gates
+from calib.judge.judge import FAIR, POOR
+from calib.judge.rules import DEFAULT_CONFIDENCE, Decode, Labels, Metric, Rules
+from calib.outputs import QUANTIZED_MODEL, together
+from calib.progress import staged_progress
+from calib.quantize.bench import VERDICT_STAGE, Bench, Found, tell_findings
+from calib.quantize.float16 import float16_model
+from calib.quantize.job import STATISTICS_STAGE, Job
 from calib.quantize.plan.exclusions import find_exclusions
-from calib.quantize.plan.placement import place
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import FP8, NumberFormat, number_format
-from calib.quantize.prepare import Prepared, prepare
-from calib.quantize.qdq_model import assemble, runnable
-from calib.quantize.reference import Reference
-from calib.quantize.search import FLOAT_LAYERS, Search, Step
-from calib.quantize.sensitivity import count_macs
-from calib.quantize.steps.algorithm import Context
-from calib.quantize.steps.histograms import statistics_of
-from calib.quantize.steps.validation import Score, Validation
-from calib.quantize.tuned_table import tuned_table
-from calib.quantize.tuning import Tuning
-from calib.runtime.blas import within_threads
-from calib.runtime.choice import choose_device
-from calib.runtime.dataset import Dataset, shuffled
-from calib.runtime.device import Device
-from calib.runtime.resources import quick_collections
-from calib.runtime.workload import Workload
-from calib.stats.concerns import FEW_SAMPLES
+from calib.quantize.prepare import prepare
+from calib.quantize.qdq_model import QdqModel, assemble, runnable
+from calib.quantize.result import Outcome, Result
+from calib.quantize.search import FLOAT_LAYERS, METHODS_STAGE, Goal
+from calib.quantize.sensitivity import sensitivity as rank_layers
+from calib.quantize.simulation import layer_rows, simulation
+from calib.quantize.tables import TableRule, measured_table
+from calib.quantize.targets import Qdq
+from calib.runtime.resources import quick_collections, within_threads
+from calib.stats.checks import check
 from calib.stats.methods.method import METHODS
-from calib.table.table import Table
-from calib.table.targets import requirements
-from calib.text import counted, some
+from calib.table.header import DEFAULT_VERSION
+from calib.table.table import TABLE
+from calib.table.targets import Feature, Release, requirements
 
-_FEWEST_SAMPLES = 4
+FP16 = "fp16"
 # About so many forward passes for each sample.
 _PASSES = 8
-_ENOUGH_HELD_OUT = 48
-_EXAMPLES = 3
-_SHARES_OF_TIME = {
-    "statistics": 16,
-    "plain methods": 9,
-    "equalization": 11,
-    "smoothing": 7,
-    "ranges": 10,
-    FLOAT_LAYERS: 4,
-    "weights": 35,
-    "table": 8,
-}
+# More samples to fit on gain nothing measurable.
+_SAMPLES_TO_FIT = 512
+_STAGES = (STATISTICS_STAGE, METHODS_STAGE, *(step.name for step in (*Qdq.steps, *Qdq.last_steps)))
 
 
 @within_threads
 @quick_collections()
-@staged_progress("Tuning", _SHARES_OF_TIME)
+@staged_progress("Tuning", (*_STAGES, FLOAT_LAYERS, VERDICT_STAGE))
 def tune(
     model: ModelLike,
     data: BatchStream | Data,
     *,
+    export: PathLike | None = None,
+    output: PathLike | None = None,
     max_float: int | None = None,
     max_drop: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    min_sqnr: float | None = None,
     exclude: str | Iterable[str] = (),
-    fp16: bool = False,
+    fp16: bool | None = None,
     precision: str = "int8",
+    trt_version: str = DEFAULT_VERSION,
     labels: Labels | None = None,
     task: str = "auto",
     confidence: float = DEFAULT_CONFIDENCE,
     metric: Metric | None = None,
     decode: Decode | None = None,
+    sensitivity: bool = False,
     plugins: Plugins = (),
     device: str = "auto",
     threads: int | None = None,
     memory: int | None = None,
-) -> Tuning:
-    """Search for the most accurate Q/DQ model and table. Each step is validated on held-out samples.
+) -> Result:
+    """Search for the most accurate Q/DQ model, with the fewest float layers that make it good.
 
     Args:
         model: The float ONNX model, or a `torch.nn.Module`.
-        data: The samples, ideally a few hundred. A fifth of a small set is held out and a tenth of a large one, or
-            half with `max_drop`.
-        max_float: How many layers may stay in float. The default is none, or as many as `max_drop` needs.
-        max_drop: The accuracy that may be lost, as a fraction. With no labels it is the share of answers that change.
-        exclude, fp16, precision: As for `export`.
-        labels, task, confidence, metric, decode, plugins, device, threads, memory: As for `evaluate`.
+        data: The samples, ideally a few hundred.
+        export, output: Where to write the Q/DQ model and the table. Given only one, the other is not made.
+        max_float, max_drop, min_agreement, min_cosine, min_sqnr: As for `calibrate`.
+        exclude: As for `export`.
+        fp16: Whether what is not quantized becomes float16. By default it does if it would otherwise run in FP32,
+            which is with FP8 and from TensorRT 11 on, and if that keeps the grade.
+        precision: `int8`, `fp8`, or `fp16` for a checked model with no Q/DQ nodes.
+        trt_version: The TensorRT that the files are for.
+        labels, task, confidence, metric, decode, sensitivity, plugins, device, threads, memory: As for `evaluate`.
 
     Returns:
-        A `Tuning`, with the Q/DQ `model`, a `table` for the float model, their `sqnr_db`, and the search's figures
-        in `to_dict()`.
+        A `Result`, with the Q/DQ `model` and its `verdict`, and the `table` that `calibrate` would give.
 
     Example:
         images = calib.BatchStream("images/", preprocess="imagenet")
-        calib.tune("model.onnx", images, max_float=5).model.write("model.int8.onnx")
+        calib.tune("model.onnx", images).model.write("model.int8.onnx")
     """
-    _check_limits(max_float, max_drop)
-    format = number_format(precision)
-    original, stream = model_and_stream(model, data, plugins)
-    stream, rules = labelled(
-        original, stream, labels, Rules(task=task, confidence=confidence, metric=metric, decode=decode)
+    format = None if str(precision).lower() == FP16 else number_format(precision)
+    patterns, release = [exclude] if isinstance(exclude, str) else list(exclude), Release.named(trt_version)
+    wants_table = output is not None or (export is None and format is not None and release.takes_tables)
+    rule = TableRule(exclude=patterns, trt_version=trt_version) if wants_table else None
+    gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
+    job = Job.open(
+        *model_and_stream(model, data, plugins),
+        labels,
+        Rules(task=task, confidence=confidence, metric=metric, decode=decode),
+        Goal(gates, max_float),
+        outputs=[(export, QUANTIZED_MODEL), (output, TABLE)],
+        passes=_PASSES,
+        to_fit=_SAMPLES_TO_FIT if format else 0,
+        device=device,
+        threads=threads,
+        memory=memory,
     )
-    chosen = choose_device(device, threads, memory, Workload(original, stream, _PASSES))
-    held_out, fitting = _split(chosen, original, stream, for_drop=max_drop is not None)
-    prepared = prepare(Reference(original, fitting.examples(_EXAMPLES)), format, fp16=fp16)
-    exclusions = find_exclusions(original, prepared.model, exclude)
-    validation = Validation(chosen, original, held_out, rules)
-    if head_of(prepared.model.ir.graph):
-        notify("The head stays in float, because 8 bits would round this detector's scores away.")
-    if set(validation.sqnr.tensors) != set(original.outputs):
-        where = some(validation.sqnr.tensors, 3)
-        notify(f"SQNR is measured at {where}, where it is a better guide than at the model's outputs.")
-    context = Context(chosen, fitting, validation.objective, validation)
+    find_exclusions(job.model, job.model, patterns)
+    bench = Bench(job, job.count())
 
-    begin_stage("statistics")
-    statistics = statistics_of(original, chosen, fitting)
-    tables = {method: statistics.table(method, quantize_head=True) for method in METHODS}
-    begin_stage("plain methods")
-    search = Search(prepared, context, max_drop)
+    tuned = table = None
+    if export is not None or output is None:
+        name = str(export or f"The {str(precision).upper()} model")
+        is_typed = format is FP8 or not release.takes_tables
+        if fp16 is None and not (is_typed and release.takes(Feature.FLOAT16_SCALES)):
+            fp16 = False
+        tuned = _quantized(bench, format, patterns, fp16, name) if format else _float16(bench, name)
+    if rule:
+        table = measured_table(bench, rule, str(output or "The table"))
+
+    outcomes, passed = [], True
+    with together():
+        for made, path in ((tuned, export), (table, output)):
+            if made is not None:
+                is_written = path is not None and not made.is_refused
+                if path is not None and is_written:
+                    (made.model if isinstance(made, _Tuned) else made.table).write(path)
+                outcomes.append(replace(made.outcome, path=Path(path) if path and is_written else None))
+                # A table that was not asked for is only a by-product.
+                is_wanted = path is not None or made is tuned
+                passed &= not (is_wanted and (made.is_refused or made.outcome.missed))
+    if sensitivity and format and job.stream.count:
+        first = tuned.model if tuned else table and table.table
+        ranked = rank_layers(job.model, first, job.stream, task=task, decode=decode, device=job.device)
+        outcomes[0] = replace(outcomes[0], sensitivity=ranked.to_frame().to_dict("records"))
+    findings = Findings([*bench.findings(), *check(bench.statistics, quantized=())])
+    tell_findings(findings)
+    main = tuned or table
+    assert main and main.outcome.evaluation  # noqa: PT018
+    evaluation = main.outcome.evaluation
+    facts = {
+        "export": next((str(each.path) for each in outcomes if each.path and each.kind == "qdq"), None),
+        "table": next((str(each.path) for each in outcomes if each.path and each.kind == "cache"), None),
+        "drop": evaluation.drop_against_float if evaluation.drop is None else evaluation.drop,
+        "met": not main.outcome.missed if gates else None,
+        "samples_held_out": len(bench.split.held_out),
+        "samples_fitted": bench.split.count - len(bench.split.held_out),
+        "table_sqnr_db": table and table.outcome.evaluation and table.outcome.evaluation.sqnr_db,
+    }
+    return Result(
+        model_name=job.model.name,
+        outcomes=outcomes,
+        gates=gates,
+        passed=passed,
+        steps=tuned.found.steps if tuned and tuned.found else table.steps if table else (),
+        findings=findings,
+        skipped=bench.statistics.provenance.skipped,
+        table=table.table if table else None,
+        model=tuned.model if tuned else None,
+        files=[each.path for each in outcomes if each.path],
+        facts={**main.facts, **facts},
+    )
+
+
+@dataclass(frozen=True)
+class _Tuned:
+    model: QdqModel
+    outcome: Outcome
+    is_refused: bool
+    found: Found | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _quantized(
+    bench: Bench, format: NumberFormat, exclude: list[str], fp16: bool | None, name: str
+) -> _Tuned:
+    """With `fp16` undecided, float16 is taken if it works and keeps the grade."""
+    job, statistics = bench.job, bench.unpadded_statistics()
+    prepared = prepare(bench.reference, format, fp16=fp16 is not False)
+    target = Qdq(prepared.model, prepared.layers, find_exclusions(job.model, prepared.model, exclude), format)
     # In a floating-point format, clipping buys no precision.
     methods = METHODS if format.is_uniform else ["minmax"]
-    plain = search.best_plain(
-        {each: place(prepared.model, prepared.layers, tables[each], exclusions, format) for each in methods}
+    tables = {method: statistics.table(method, quantize_head=True) for method in methods}
+    _require_a_layer(job.model.name, target.start(tables["minmax"]).plan, format)
+    found = bench.search(target, tables)
+    model, plan = found.candidate.model, found.candidate.plan
+
+    def judged(in_float16: bool) -> tuple[QdqModel, Evaluation, bool]:
+        made = assemble(model, plan, format, bench.reference, tables["minmax"], fp16=in_float16)
+        return made, bench.evaluate(runnable(made), found), in_float16
+
+    result = judged(bool(fp16))
+    if fp16 is None:
+        with suppress(CalibError):
+            narrow = judged(True)
+            is_as_good = len(job.goal.gates.missed(narrow[1])) <= len(job.goal.gates.missed(result[1]))
+            result = narrow if is_as_good and narrow[1].grade == result[1].grade else result
+    made, evaluation, fp16 = result
+    costs = bench.costs(prepared.model).of_rewritten(model)
+    rows = layer_rows(model, plan, plan.float_layers, costs)
+    outcome = Outcome(
+        name,
+        "qdq",
+        format.name,
+        evaluation,
+        layers=[replace(row, precision=FP16) if fp16 and row.reason else row for row in rows],
+        tensorrt=requirements(fp8=format is FP8, fp16=fp16) or "It is for TensorRT 8 and later, on the GPU.",
+        speed=costs.forecast(plan),
     )
-    _check_start(original, plain, format, max_drop, has_labels=labels is not None)
-    final = search.improved(plain, max_float)
-
-    plan = final.candidate.plan
-    quantized = assemble(final.candidate.model, plan, format, prepared.reference, tables["minmax"], fp16=fp16)
-    score = validation.score(runnable(quantized)) if fp16 else final.score
-    begin_stage("table")
-    start = tables[final.lineage[0].name if format.is_uniform else "mse"]
-    table, table_score = tuned_table(prepared, start, plan, exclusions, statistics, context)
-    if needs := requirements(fp8=format is FP8, fp16=fp16):
-        notify(needs, expected=True)
-    validation.tidy()
-    figures = {
-        **score.figures,
-        "met": None if max_drop is None else score.meets(max_drop),
-        "precision": format.name,
-        "samples_fitted": fitting.samples,
-        "samples_held_out": held_out.samples,
-        "method": final.lineage[0].name,
-        "method_sqnr_db": final.lineage[0].score.sqnr_db,
-        "table_sqnr_db": table_score.sqnr_db,
-        "multiplications_added": len(final.candidate.model.ir.graph) - len(prepared.model.ir.graph),
-        **_float_figures(prepared, plan, table, context),
-        "steps": _step_figures(search.trials, final, format),
+    start = found.trial.lineage[0]
+    facts = {
+        "method": start.step,
+        "method_sqnr_db": start.score.evaluation.sqnr_db,
+        "multiplications_added": len(model.ir.graph) - len(prepared.model.ir.graph),
     }
-    return Tuning(table, quantized, figures, [sample for batch in held_out for sample in batch.samples])
+    return _Tuned(made, _with_verdict(bench, outcome), bench.refuses(evaluation), found, facts)
 
 
-def _check_limits(max_float: int | None, max_drop: float | None) -> None:
-    if max_float is not None and not (isinstance(max_float, Integral) and max_float >= 0):
-        raise CalibError(f"max_float is {max_float!r}. Give a number of layers, 0 or more.")
-    if max_drop is not None and not max_drop >= 0:
-        raise CalibError(f"max_drop is {max_drop!r}. Give a fraction, such as 0.01 for one point.")
+def _float16(bench: Bench, name: str) -> _Tuned:
+    model, examples = bench.job.model, bench.reference.examples
+    narrowed = float16_model(model, examples, bench.statistics.table("minmax", quantize_head=True))
+    evaluation = bench.evaluate(narrowed.model)
+    made = QdqModel.of_float16(narrowed, model)
+    layers = simulation(model, made, "qdq", name, examples[0]).layers
+    outcome = Outcome(name, "qdq", FP16, evaluation, layers=layers, tensorrt="It is for any TensorRT.")
+    return _Tuned(made, outcome.judged(bench.job.goal.gates, ""), bench.refuses(evaluation))
 
 
-def _split(device: Device, model: Model, stream: BatchStream, *, for_drop: bool) -> tuple[Dataset, Dataset]:
-    """Samples to validate on, and samples to fit to. An accuracy needs more of the first than an SQNR does."""
-    samples = shuffled(list(stream.samples()))
-    if len(samples) < _FEWEST_SAMPLES:
+def _with_verdict(bench: Bench, outcome: Outcome) -> Outcome:
+    assert outcome.evaluation
+    more = f"Leave more layers in float with {option('max_float')}, or set {option('precision')} to fp16."
+    remedies = {FAIR: more, POOR: "No model is written. " * bench.refuses(outcome.evaluation) + more}
+    return outcome.judged(bench.job.goal.gates, remedies.get(outcome.evaluation.grade))
+
+
+def _require_a_layer(model_name: str, plan: Plan, format: NumberFormat) -> None:
+    if not plan.quantized_layers:
+        name, reason = next(iter(plan.float_layers.items()))
+        remedy = f"Set {option('precision')} to int8, narrow" if format is FP8 else "Narrow"
         raise CalibError(
-            f"{stream.source.name} has {counted(len(samples), 'sample')}, which is too few to fit on some and validate "
-            "on others. Give a few hundred."
+            f"No layer of {model_name} is left to quantize. For '{name}', {reason}. "
+            f"{remedy} {option('exclude')}, or give a reference for any plugin node."
         )
-    if len(samples) < FEW_SAMPLES:
-        warn(
-            f"Only {len(samples)} samples are given to fit and validate on. A few hundred give a better model."
-        )
-    fifth = -(-len(samples) // 5)
-    count = min(len(samples) // 2, 2000) if for_drop else min(fifth, max(_ENOUGH_HELD_OUT, fifth // 2), 256)
-    # The held-out samples are read most often, so they have the first claim on the memory.
-    held_out = Dataset(device, model, stream, samples[:count], device.memory.samples)
-    return held_out, Dataset(device, model, stream, samples[count:], device.memory.samples - held_out.bytes)
-
-
-def _check_start(
-    model: Model, plain: Step, format: NumberFormat, max_drop: float | None, *, has_labels: bool
-) -> None:
-    if not plain.candidate.plan.quantized_layers:
-        name, reason = next(iter(plain.candidate.plan.float_layers.items()))
-        remedy = "Pass --precision int8, narrow --exclude" if format is FP8 else "Narrow --exclude"
-        raise CalibError(
-            f"No layer of {model.name} is left to quantize. For '{name}', {reason}. {remedy}, or pass --plugin."
-        )
-    if max_drop is not None and plain.score.figures["drop"] is None:
-        raise CalibError(
-            f"--max-drop has nothing to measure, because the outputs of {model.name} hold no classes or detections. "
-            "Check the preprocessing, pass --task or --metric, or use --max-float."
-        )
-    if max_drop is not None and has_labels and plain.score.evaluation.drop is None:
-        raise CalibError(
-            f"The outputs of {model.name} cannot be scored against these labels. Check the labels and --task."
-        )
-
-
-def _step_figures(
-    trials: Sequence[tuple[str, Score]], final: Step, format: NumberFormat
-) -> list[dict[str, Any]]:
-    """A table holds only INT8 ranges for the user's own weights, and can leave a layer in float."""
-    in_table = (*METHODS, FLOAT_LAYERS) if format.is_uniform else (FLOAT_LAYERS,)
-    return [
-        {
-            "step": name,
-            **score.figures,
-            "kept": any(step.score is score for step in final.lineage),
-            "needs_qdq": name not in in_table,
-        }
-        for name, score in trials
-    ]
-
-
-def _float_figures(prepared: Prepared, plan: Plan, table: Table, context: Context) -> dict[str, Any]:
-    macs = count_macs(context.device, prepared.model, prepared.layers, context.data[0])
-    shares = {name: macs[name] / (sum(macs.values()) or 1) for name in plan.float_layers}
-    by_table = place(prepared.model, find_layers(prepared.model.ir.graph), table).float_layers
-    return {
-        "float_layers": [
-            {"layer": name, "reason": reason, "macs_share": shares[name], "needs_qdq": name not in by_table}
-            for name, reason in plan.float_layers.items()
-        ],
-        "float_macs_share": sum(shares.values()),
-    }

@@ -6,7 +6,7 @@ from onnx.numpy_helper import to_array
 from rich.progress import Progress
 
 import calib
-from calib.runtime.dataset import shuffled
+from calib.runtime.batches import shuffled
 from calib.stats.methods.method import METHODS
 from tests.graphs import attention, minmax, quantizers, residual_net, run, sentences, sqnr, weights
 from tests.support import gaussian, save_model

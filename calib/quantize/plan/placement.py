@@ -10,9 +10,10 @@ from calib.graph.passes.nan_guard import can_move_guard
 from calib.graph.patterns.attention import find_attention, why_unfused
 from calib.graph.patterns.layers import Edge, Layer, reshaped_from, selected_from
 from calib.graph.queries import dimensions, name_of
+from calib.graph.weights import groups_of
 from calib.quantize.plan.exclusions import EXCLUDED, Exclusions
 from calib.quantize.plan.plan import Plan, node_of, value_at, weight_spec
-from calib.quantize.plan.spec import INT8, NumberFormat, Spec
+from calib.quantize.plan.spec import FP8, INT8, NumberFormat, Spec
 from calib.table.scale import SMALLEST_NORMAL, range_of
 
 # Sharing a scale saves a kernel, which is not worth more than two bits.
@@ -72,6 +73,8 @@ def with_kernel_obstacles(model: Model, layers: Sequence[Layer], format: NumberF
     def obstacle(layer: Layer) -> str | None:
         if not (layer.weights and has_trait(node_of(model, layer.output), Trait.CONVOLUTION)):
             return None
+        if format is FP8 and groups_of(node_of(model, layer.output)) > 1:
+            return "TensorRT has no fast FP8 kernel for a grouped or depthwise convolution"
         kernel = (dimensions(value_at(model, layer.weights)) or ())[2:]
         if (size := math.prod(each or 1 for each in kernel)) > format.largest_kernel:
             return f"TensorRT has no {format} convolution for a kernel of {size} elements"

@@ -14,14 +14,13 @@ from calib.graph.patterns.channels import Channels, find_channels
 from calib.graph.queries import name_of
 from calib.graph.weights import read_bias, scale_inputs, scale_outputs, write_bias
 from calib.quantize.plan.plan import value_at
-from calib.quantize.plan.write_qdq import simulated
-from calib.quantize.steps.algorithm import Candidate, Context
-from calib.quantize.steps.channel_stats import measure_channels
+from calib.quantize.steps.measuring import measure_channels
 from calib.quantize.steps.probe import PROBE_SAMPLES, Prober
-from calib.quantize.steps.validation import FEW_BATCHES
+from calib.quantize.steps.step import Candidate, Context, Step, always
 
 # With fewer, a seldom active channel passes for a weak one, and is amplified until it clips.
 _SAMPLES = 256
+_SAMPLES_TO_COMPARE = 24
 # The weights pay for what the activations gain, so no more than this share of their noise may be left.
 _WORTHWHILE = 0.9
 _MOST_GAIN = 32.0
@@ -29,8 +28,8 @@ _MOST_GAIN = 32.0
 _SHARE_OF_ROOM = 0.9
 
 
-def equalization(candidate: Candidate, context: Context) -> Candidate:
-    """The ranges stay as they are. It proposes only what the held-out samples have shown to help."""
+def _equalize(candidate: Candidate, context: Context) -> Candidate:
+    """The ranges stay as they are. It proposes only what other samples have shown to help."""
     model, plan = candidate.model, candidate.plan
     ranges = {
         name_of(value_at(model, edge)): spec.range
@@ -46,7 +45,7 @@ def equalization(candidate: Candidate, context: Context) -> Candidate:
     ]
     if not watched:
         return candidate
-    stats = measure_channels(model, dict.fromkeys(watched, 1), context, _SAMPLES)
+    stats = measure_channels(context.device, model, dict.fromkeys(watched, 1), context.data.first(_SAMPLES))
     halves = {
         name: np.array([each.peaks[half::2].max(0, initial=0) for half in (0, 1)])
         for name, each in stats.items()
@@ -58,7 +57,7 @@ def equalization(candidate: Candidate, context: Context) -> Candidate:
 
     def loss(each: Model) -> float:
         """Of the activations alone: before they are fitted, the weights' noise is large and mostly luck."""
-        score = context.validation.score(simulated(each, plan.only(plan.activations)), FEW_BATCHES)
+        score = context.score(Candidate(each, plan.only(plan.activations)), _SAMPLES_TO_COMPARE)
         return float(score.losses.sum())
 
     ranges = {name: ranges[name] for name in helped}
@@ -70,7 +69,7 @@ def _tensors_helped(
     candidate: Candidate, equal: Model, tensors: Collection[str], context: Context
 ) -> list[str]:
     """Each stretch is probed by itself, since one that is harmed can outweigh all that gain."""
-    model, plan, held_out = candidate.model, candidate.plan, context.validation.batches
+    model, plan = candidate.model, candidate.plan
     carried = {edge: name_of(value_at(model, edge)) for edge in plan.activations}
     stretches = [
         names
@@ -78,11 +77,12 @@ def _tensors_helped(
         if (names := [name for name in each.tensors if name in tensors])
     ]
     plans = [plan.only(edge for edge in carried if carried[edge] in names) for names in stretches]
-    batches = [held_out[index] for index in range(min(len(held_out), PROBE_SAMPLES))]
+    # The extreme samples come first. They set the channels' peaks, so they could not show any clipping.
+    batches = [context.choosing[index] for index in range(len(context.choosing))[-PROBE_SAMPLES:]]
 
     def losses(each: Model) -> list[float]:
-        context.validation.tidy()
-        return Prober(each, context.objective, batches).each_loss(plans)
+        context.tidy()
+        return Prober(context.device, each, context.scorer.panel, batches).each_loss(plans)
 
     return [
         name
@@ -129,3 +129,6 @@ def _reach(halves: np.ndarray, cautious: bool) -> np.ndarray:
     usual = np.quantile(ratios[both], 0.95) if both.any() else _MOST_GAIN
     # Caution also distrusts each channel that is seldom active, whose peak the samples have hardly met.
     return high * (1.5 * np.maximum(usual, np.minimum(ratios, _MOST_GAIN) ** 2) if cautious else usual)
+
+
+EQUALIZATION = Step("equalization", _equalize, always, fewest_samples=16)

@@ -5,15 +5,16 @@ leading axis of groups, which makes a depthwise convolution one batched problem.
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from calib.quantize.plan.plan import Plan
-from calib.quantize.plan.spec import NumberFormat, Spec, scales_for
-from calib.quantize.steps.algorithm import Candidate, Context
+from calib.quantize.plan.spec import NumberFormat, scales_for
 from calib.quantize.steps.im2col import Columns
 from calib.quantize.steps.layerwise import fit_layers, nearest
+from calib.quantize.steps.step import Candidate, Context, Step, Trial, does_no_harm, helps
+from calib.quantize.steps.walk import ENOUGH_TO_FIT
 from calib.runtime.device import Device
 
 # About this share is left of the noise that rounding weights to the nearest level makes.
@@ -25,22 +26,41 @@ _RIDGE = 0.01
 _RIDGE_FOR_FEW = 0.2
 
 
-def gptq(candidate: Candidate, context: Context) -> Candidate:
+def _fit_weights(candidate: Candidate, context: Context) -> Candidate:
     return fit_layers(candidate, context, partial(compensated, context.device))
+
+
+def _is_kept(new: Trial, old: Trial, context: Context) -> bool:
+    """With enough samples, each layer's fit was checked on thousands of values. A few logits can miss 3 dB."""
+    return (does_no_harm if context.data.samples >= ENOUGH_TO_FIT else helps)(new, old, context)
+
+
+def _correct_biases(candidate: Candidate, context: Context) -> Candidate:
+    """GPTQ does this as it goes. It is for samples that are too few to fit weights to."""
+    if candidate.is_fitted or context.data.samples >= ENOUGH_TO_FIT:
+        return candidate
+    return fit_layers(candidate, context, nearest)
+
+
+WEIGHTS = Step("weights", _fit_weights, _is_kept, fewest_samples=8)
+BIASES = Step("biases", _correct_biases, fewest_samples=4)
 
 
 def as_if_fitted(plan: Plan) -> Plan:
     """A plan to simulate, whose weights have only the noise that fitting would leave, for choices before the fit."""
 
-    def softened(spec: Spec) -> Spec:
-        def round_(values: np.ndarray) -> np.ndarray:
-            return values + (spec.format.round(values) - values) * np.float32(WEIGHT_NOISE_LEFT**0.5)
-
-        return replace(spec, format=replace(spec.format, round=round_))
-
+    specs = {each.weights: plan.specs[each.weights] for each in plan.quantized_layers if each.weights}
     return plan.with_specs(
-        {each.weights: softened(plan.specs[each.weights]) for each in plan.quantized_layers if each.weights}
+        {edge: replace(spec, format=_softened(spec.format)) for edge, spec in specs.items()}
     )
+
+
+@cache
+def _softened(format: NumberFormat) -> NumberFormat:
+    def round_(values: np.ndarray) -> np.ndarray:
+        return values + (format.round(values) - values) * np.float32(WEIGHT_NOISE_LEFT**0.5)
+
+    return replace(format, round=round_)
 
 
 def compensated(

@@ -15,8 +15,8 @@ from calib.heap import trim_heap
 from calib.progress import progress_bar
 from calib.quantize.plan.plan import SENSITIVE, Plan
 from calib.quantize.plan.spec import NumberFormat, Spec, scales_for
-from calib.quantize.steps.algorithm import Candidate, Context
 from calib.quantize.steps.im2col import Columns
+from calib.quantize.steps.step import Candidate, Context
 from calib.quantize.steps.walk import Walk
 from calib.runtime.segments import Segments
 
@@ -29,9 +29,10 @@ Rounding = Callable[[np.ndarray, Columns, Columns, NumberFormat | None], tuple[n
 
 def fit_layers(candidate: Candidate, context: Context, rounding: Rounding) -> Candidate:
     """Each layer's weights are put on their grid by `rounding`, and its bias takes up the mean error."""
+    context.tidy()
     plan, fitted = candidate.plan, candidate.model.with_graph(candidate.model.copy_ir())
     exact, rounded = (
-        Segments(context.device, each, context.objective.tensors) for each in (candidate.model, fitted)
+        Segments(context.device, each, context.scorer.panel.tensors) for each in (candidate.model, fitted)
     )
     walk = Walk(exact, rounded, context)
     layers = [layer for layer in _layers_to_fit(plan) if walk.can_fit(layer)]

@@ -19,18 +19,21 @@ from calib.graph.queries import name_of, operand
 from calib.graph.weights import channel_axis, has_plain_weights, read_matrix
 from calib.quantize.plan.plan import Plan, node_of
 from calib.quantize.plan.spec import Spec
-from calib.quantize.steps.algorithm import Candidate, Context
-from calib.quantize.steps.channel_stats import ChannelStats, measure_channels
-from calib.quantize.steps.gptq import WEIGHT_NOISE_LEFT
+from calib.quantize.plan.speed import Costs
+from calib.quantize.steps.gptq import WEIGHT_NOISE_LEFT, as_if_fitted
+from calib.quantize.steps.measuring import ChannelStats, measure_channels
+from calib.quantize.steps.step import Candidate, Context, Step, Trial
 
 _SAMPLES = 128
+_SAMPLES_TO_COMPARE = 24
 _STRENGTHS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 # No channel's peak is taken for less than this quantile of them all, since a quiet channel may yet be loud.
 _FLOORS = (0, 0.25, 0.5, 0.75)
 _MOST_GAIN = 256
 # A smoothing that leaves more of a layer's noise than this is not worth its risk.
 _WORTHWHILE = 0.85
-# A Mul before a convolution may cost a fusion. The least useful are left out while they would gain this share.
+# A Mul before a convolution may cost a fusion. Those that gain least for their time are left out while together they
+# would remove this share of the noise, and so is any that removes less of the noise than it adds of the time.
 _FORGONE = 0.15
 
 
@@ -45,7 +48,7 @@ class _Smoothing:
     after: float
 
 
-def smoothquant(candidate: Candidate, context: Context) -> Candidate:
+def _smooth(candidate: Candidate, context: Context) -> Candidate:
     model, plan = candidate.model, candidate.plan
     readers = _readers(model, plan)
     if not readers:
@@ -56,12 +59,15 @@ def smoothquant(candidate: Candidate, context: Context) -> Candidate:
     }
     axes = {name: channel_axis(nodes[0]) for name, nodes in readers.items()}
     stats = measure_channels(
-        model, {values[name]: -1 for name in axes if name in values} | axes, context, _SAMPLES
+        context.device,
+        model,
+        {values[name]: -1 for name in axes if name in values} | axes,
+        context.data.first(_SAMPLES),
     )
     searched = context.device.map(
         lambda name: _search(readers[name], stats[name], plan.specs[Edge.into(readers[name][0], 0)]), readers
     )
-    found = _worthwhile(readers, dict(zip(readers, searched, strict=True)))
+    found = _worthwhile(readers, dict(zip(readers, searched, strict=True)), context.costs)
     if not found:
         return candidate
 
@@ -152,7 +158,7 @@ def _gains(peaks: np.ndarray, weights: np.ndarray, strength: float, floor: float
 
 
 def _worthwhile(
-    readers: Mapping[str, Sequence[ir.Node]], found: Mapping[str, _Smoothing]
+    readers: Mapping[str, Sequence[ir.Node]], found: Mapping[str, _Smoothing], costs: Costs
 ) -> dict[str, _Smoothing]:
     """Before a MatMul a Mul joins the pointwise kernel that is there anyway, so only convolutions must earn theirs."""
     chosen = {name: each for name, each in found.items() if each.after < _WORTHWHILE * each.before}
@@ -161,8 +167,9 @@ def _worthwhile(
         name for name in chosen if channel_axis(readers[name][0]) == 1 and not folds_for(readers[name], {})
     ]
     forgone = 0.0
-    for name in sorted(costly, key=lambda name: found[name].before - found[name].after):
-        if (forgone := forgone + found[name].before - found[name].after) <= _FORGONE * left:
+    gains = {name: (found[name].before - found[name].after) / (left or 1) for name in costly}
+    for name in sorted(costly, key=lambda name: gains[name] / costs.of_multiplying(name)):
+        if (forgone := forgone + gains[name]) <= _FORGONE or gains[name] < costs.of_multiplying(name):
             del chosen[name]
     return chosen
 
@@ -178,3 +185,16 @@ def _placed_again(model: Model, plan: Plan) -> Plan:
     return replace(plan, layers=layers).with_float_layers(
         floats, "its attention block's output needs smoothing"
     )
+
+
+def _helps_once_fitted(new: Trial, old: Trial, context: Context) -> bool:
+    """Smoothing moves noise into the weights, where fitting will remove most of it."""
+
+    def once_fitted(trial: Trial) -> Trial:
+        candidate = replace(trial.candidate, plan=as_if_fitted(trial.candidate.plan))
+        return replace(trial, score=context.score(candidate, _SAMPLES_TO_COMPARE))
+
+    return new.beats(old) or once_fitted(new).beats(once_fitted(old))
+
+
+SMOOTHING = Step("smoothing", _smooth, _helps_once_fitted, fewest_samples=8)

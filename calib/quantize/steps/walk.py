@@ -18,11 +18,12 @@ from calib.graph.weights import channel_axis, groups_of, has_plain_weights, read
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import Spec
 from calib.quantize.plan.write_qdq import simulate
-from calib.quantize.steps.algorithm import Context
 from calib.quantize.steps.im2col import ColumnBuffer, Columns, positions_in, sample_columns
+from calib.quantize.steps.step import Context
 from calib.runtime.memory import bytes_in
 from calib.runtime.segments import Segments
 
+ENOUGH_TO_FIT = 32
 _PATCH_VALUES = 2**25
 _FEWEST_BATCHES = 48
 _ALWAYS_AFFORDABLE = 128
@@ -46,11 +47,13 @@ class Walk:
 
     def __init__(self, exact: Segments, rounded: Segments, context: Context) -> None:
         self._exact, self._rounded = exact, rounded
-        self._device, self._data = context.device, context.data
-        self._reordered = context.objective.panel.reordered
+        self._device = context.device
+        # With fewer, only samples that the fit has not seen can show whether it helped.
+        self._data = context.all_data if context.data.samples >= ENOUGH_TO_FIT else context.data
+        self._reordered = context.scorer.panel.reordered
         self._trails: list[_Trail] = []
         # Two models run, so a third of the samples costs most of a pass over them all.
-        self._most = max(self._data.count_for(_ALWAYS_AFFORDABLE), len(self._data) // 3)
+        self._most = max(len(self._data.first(_ALWAYS_AFFORDABLE)), len(self._data) // 3)
         self._positions = _count_positions(
             exact, [self._data[index].feeds for index in range(min(4, len(self._data)))]
         )

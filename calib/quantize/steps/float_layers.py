@@ -1,0 +1,81 @@
+"""What to leave in float: the parts that save the most loss for the least speed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from calib.graph.patterns.layers import Layer
+from calib.quantize.plan.plan import Plan
+from calib.quantize.steps.probe import Part
+from calib.quantize.steps.step import Candidate, Context, Step, always
+
+# By default, this share of the multiply-adds may be given up.
+MOST_FLOAT = 1 / 3
+# No part is taken for cheaper than this share of the engine's time, so that few are preferred to many.
+_LEAST_PRICE = 0.005
+# The ranking takes time with the square of its length.
+_MOST_RANKED = 48
+# All attention blocks together may add this share to the noise of the rest, which is a quarter of a dB.
+_ATTENTION_SHARE = 0.06
+
+
+def ranked(
+    candidate: Candidate, context: Context, most_layers: int | None, most_share: float
+) -> Iterator[Part]:
+    """The parts to give up, in order, while they fit the limits. One layer is always left.
+
+    Each is priced beside those before it, so one that adjoins them, and needs no new reformats, comes sooner.
+    """
+    target, costs = context.target, context.costs.of_rewritten(candidate.model)
+    losses = {part: loss for part, loss in context.survey(candidate).items() if loss > 0 and part.names}
+    waiting, total = list(losses)[:_MOST_RANKED], sum(costs.macs.values()) or 1
+
+    def fits(plan: Plan) -> bool:
+        floats = plan.float_layers.keys() - candidate.plan.float_layers.keys()
+        is_few = most_layers is None or len(floats) <= most_layers
+        return (
+            is_few
+            and bool(plan.quantized_layers)
+            and sum(map(costs.macs.__getitem__, floats)) <= most_share * total
+        )
+
+    current = candidate
+    while waiting:
+        options = {part: target.without(current, [part]) for part in waiting}
+        waiting = [part for part in waiting if fits(options[part].plan)]
+        if not waiting:
+            return
+        cost = costs.cost(current.plan)
+        prices = [max(costs.cost(options[part].plan) - cost, 0) + _LEAST_PRICE for part in waiting]
+        best = waiting.pop(int(np.argmax(np.divide([losses[part] for part in waiting], prices))))
+        current = options[best]
+        yield best
+
+
+def _float_attention(candidate: Candidate, context: Context) -> Candidate:
+    """Fused FP16 attention is nearly as fast as 8 bits, so only blocks that cost little stay quantized."""
+    plan = candidate.plan
+    blocks: dict[str, list[Layer]] = {}
+    for layer in plan.quantized_layers:
+        if layer.block:
+            blocks.setdefault(layer.block, []).append(layer)
+    if not blocks:
+        return candidate
+    prober = context.prober(candidate.model)
+    edges = {name: [edge for layer in layers for edge in layer.inputs] for name, layers in blocks.items()}
+    losses = dict(zip(blocks, prober.each_loss([plan.only(each) for each in edges.values()]), strict=True))
+    rest = prober.loss(plan.only(set(plan.activations).difference(*edges.values())))
+    order = sorted(blocks, key=losses.__getitem__)
+    totals = np.cumsum([losses[name] for name in order])
+    costly = [name for name, total in zip(order, totals, strict=True) if not total <= _ATTENTION_SHARE * rest]
+    floats = [layer.name for name in costly for layer in blocks[name]]
+    if not 0 < len(floats) < len(plan.quantized_layers):
+        return candidate
+    return replace(
+        candidate, plan=plan.with_float_layers(floats, "its attention block loses too much in 8 bits")
+    )
+
+
+# Quantizing less can look worse only by chance.
+FLOAT_ATTENTION = Step("float attention", _float_attention, always)

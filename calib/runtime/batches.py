@@ -1,0 +1,79 @@
+"""Samples that are run many times over."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+import numpy as np
+
+from calib.data.batch_stream import BatchStream
+from calib.data.batching import Batch, attempted, batched, decoded, grouped
+from calib.data.sample import Sample
+from calib.errors import CalibError, option
+from calib.graph.inputs import Feeds
+from calib.graph.model import Model
+from calib.runtime.device import Device
+from calib.runtime.resources import bytes_in
+
+
+class Batches(Sequence[Batch]):
+    """The batches that `model` takes. Each is decoded when it is first used, and kept while `memory` lasts."""
+
+    def __init__(
+        self, device: Device, model: Model, stream: BatchStream, samples: Iterable[Sample], memory: int
+    ) -> None:
+        self._stream, self._size, self._memory = stream, model.batch or 1, memory
+        self._kept: dict[int, Batch] = {}
+        outputs = [name for name in model.outputs if name not in model.blocked]
+        run = device.runner(model, outputs) if stream.skip_bad else None
+
+        def usable(group: Sequence[Sample]) -> list[Sequence[Sample]]:
+            """Only decoding shows which samples can share a batch, and only a run on which the model fails."""
+            batches = batches_of(stream, group, self._size)
+            if run:
+                tried = (attempted(lambda each: run(each.feeds), batch, lambda _: None) for batch in batches)
+                batches = [batch for batch, _ in chain.from_iterable(tried)]
+            return [batch.samples for batch in batches]
+
+        groups = grouped(samples, self._size)
+        self._groups = list(chain(*device.map(usable, groups)) if run or self._size > 1 else groups)
+        if not self._groups:
+            raise no_samples(stream)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, index: int) -> Batch:  # type: ignore[override]
+        group = self._groups[index]
+        if (batch := self._kept.get(index)) is None:
+            batch = batches_of(self._stream, group, self._size)[0]
+            if (index + 1) * bytes_in(batch.feeds) <= self._memory:
+                self._kept[index] = batch
+        return batch
+
+    @property
+    def samples(self) -> int:
+        return sum(map(len, self._groups))
+
+    def first(self, samples: int) -> "Batches":
+        """The batches that hold the first so many samples, or all. They share what is kept."""
+        some = copy.copy(self)
+        some._groups = self._groups[: -(-samples // self._size)]
+        return some
+
+    def examples(self, count: int, device: Device) -> list[Feeds]:
+        """The inputs of the first few batches, and of the largest."""
+        is_fixed = all(spec.shape and None not in spec.shape[1:] for spec in self._stream.feeder.inputs)
+        sizes = [0] if is_fixed else list(device.map(lambda at: bytes_in(self[at].feeds), range(len(self))))
+        indices = [*range(min(count - 1, len(self))), int(np.argmax(sizes))]
+        return [self[index].feeds for index in dict.fromkeys(indices)]
+
+
+def batches_of(stream: BatchStream, group: Sequence[Sample], size: int) -> list[Batch]:
+    return batched(decoded(group, stream.feeder, stream.on_bad_sample), size)
+
+
+def no_samples(stream: BatchStream) -> CalibError:
+    return CalibError(
+        f"{stream.source.name} has no usable samples left. Check the data, and any {option('first_batch')}."
+    )
