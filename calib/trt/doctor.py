@@ -126,7 +126,7 @@ def _run_kernels(_: Part) -> None:
 COMPONENTS = {
     "python": Component("Python", _python),
     "onnxruntime": Component("ONNX Runtime", partial(_package, "onnxruntime"), "pip install onnxruntime"),
-    "numba": Component("Numba", partial(_package, "numba"), "pip install numba"),
+    "llvmlite": Component("llvmlite", partial(_package, "llvmlite"), "pip install llvmlite"),
     "dask": Component("Dask", partial(_package, "distributed"), "pip install 'dask[distributed]'"),
     "driver": Component("NVIDIA driver", _driver, "sudo ubuntu-drivers install  # in Docker: --gpus all"),
     "nvcc": Component("nvcc", _nvcc, "sudo apt install cuda-toolkit  # a release that targets the GPU"),
@@ -141,8 +141,8 @@ COMPONENTS = {
 _FROM_JETPACK = ("driver", "nvcc", "tensorrt")
 # Each feature's title, and what it needs: components, or the checks that `obstacles` adds.
 FEATURES = {
-    "calibrate_cpu": ("Calibrate on the CPU", "onnxruntime numba"),
-    "calibrate_gpu": ("Calibrate on the GPU", "onnxruntime numba driver nvcc pycuda torch kernels"),
+    "calibrate_cpu": ("Calibrate on the CPU", "onnxruntime llvmlite"),
+    "calibrate_gpu": ("Calibrate on the GPU", "onnxruntime llvmlite driver nvcc pycuda torch kernels"),
     "calibrate_dask": ("Calibrate on a Dask cluster", "dask"),
     "serve_table": ("Give a calibration cache to TensorRT", "driver tensorrt calibrators"),
     "serve_batches": ("Feed calibration batches to TensorRT", "driver tensorrt calibrators pycuda"),

@@ -27,7 +27,22 @@ def precisions(outcome):
 
 def test_the_demo_becomes_an_int8_engine(rtx, cli, tmp_path):
     demo, table, engine = calib.demo(), tmp_path / "demo.cache", tmp_path / "demo.engine"
-    assert cli("run", demo.model, demo.images, "--preset", "unit", "--samples", 64, "-o", table).code == 0
+    assert (
+        cli(
+            "run",
+            demo.model,
+            demo.images,
+            "--preset",
+            "unit",
+            "--samples",
+            64,
+            "--method",
+            "mse",
+            "-o",
+            table,
+        ).code
+        == 0
+    )
     outcome = cli("build", demo.model, table, "-o", engine, "--int8", "--arch", "sm_89", "--format", "json")
 
     weighted = [node.name for node in onnx.load(demo.model).graph.node if node.op_type in ("Conv", "Gemm")]

@@ -110,7 +110,7 @@ def test_jetpack_is_read_from_the_release_file(tmp_path, monkeypatch, l4t, jetpa
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvcc is a shell script")
 def test_the_command_on_a_broken_machine(cli, tmp_path, monkeypatch):
-    for name in ("onnxruntime", "numba", "distributed", "torch", "tensorrt", "tensorrt_bindings"):
+    for name in ("onnxruntime", "llvmlite", "distributed", "torch", "tensorrt", "tensorrt_bindings"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('undefined symbol')")
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.4, V11.4.315 compute_75 compute_87'")
