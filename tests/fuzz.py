@@ -65,7 +65,7 @@ def read_config(data, folder):
 def read_statistics(data, folder):
     """Bytes that are no zip archive become the members of one, or no mutation would get past the checksums."""
     import calib
-    from calib.stats.concerns import concerns
+    from calib.stats.checks import check
 
     if not data.startswith(b"PK"):
         with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
@@ -75,11 +75,11 @@ def read_statistics(data, folder):
     (folder / "s.npz").write_bytes(data)
     statistics = calib.Statistics.read(folder / "s.npz")
     statistics.table()
-    concerns(statistics)
+    check(statistics)
 
 
 def stored_members():
-    with zipfile.ZipFile(STORED / "version-1.npz") as archive:
+    with zipfile.ZipFile(STORED / "version-2.npz") as archive:
         return {name: archive.read(name) for name in archive.namelist()}
 
 
@@ -93,10 +93,10 @@ TARGETS = {
         [
             b'file,label\r\na b 3\n"a b.pgm",cat\n# x\n',
             "a b\t1".encode("utf-16"),
-            b'sep=;\n;label;path;x\n0;3;old/a b.pgm;"y\nz"\n',
+            b'sep=;\n;label;path;x\n0;3;a b.pgm;"y\nz"\n',
         ],
     ),
-    "labels": (read_labels, [b"a b.pgm\t3\nc 4\n", b"7\n", b",id,target\n0,old/a b,3\n"]),
+    "labels": (read_labels, [b"a b.pgm\t3\nc 4\n", b"7\n", b",id,target\n0,a b,3\n"]),
     "arrays": (stream_of("x.npy"), [(STORED / "samples.npy").read_bytes()]),
     "archive": (stream_of("x.npz"), [archive_of(np.savez), archive_of(np.savez_compressed)]),
     "dataset": (stream_of("data.yaml"), [b"path: .\ntrain: [a b.pgm]\nval: a b.pgm\nnames:\n  0: cat\n"]),

@@ -7,7 +7,7 @@ import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Annotated, Any, NoReturn, TextIO
@@ -48,7 +48,8 @@ def invoke(arguments: Sequence[str]) -> NoReturn:
         with warnings.catch_warnings(), redirect_stdout(_stream_for_results(arguments)):
             warnings.simplefilter("default", CalibWarning)
             warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
-            build_app(arguments[0] if arguments else None)(arguments, prog_name="calib", obj=_all_commands)
+            application = _application(arguments[0] if arguments else None)
+            application(arguments, prog_name="calib", obj=lambda: _application().commands)
     except SystemExit as stop:
         if not isinstance(stop.__context__, BrokenPipeError):
             raise
@@ -82,8 +83,8 @@ def _stream_for_results(arguments: Sequence[str]) -> TextIO:
     return sys.stderr if is_taken else sys.stdout
 
 
-def build_app(wanted: str | None = None) -> typer.Typer:
-    """The application. Given a known command, it loads that one alone, to start quickly."""
+def _application(wanted: str | None = None) -> Any:
+    """The group of commands. Given a known one, it loads that alone, to start quickly."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -97,11 +98,11 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         module = import_module(f"calib.cli.{name}")
         epilog = f"Example: {module.EXAMPLE}"
         app.command(name, epilog=epilog, rich_help_panel=panels[name])(with_recipe(module.command))
-    return app
-
-
-def _all_commands() -> Mapping[str, Any]:
-    return typer.main.get_group(build_app()).commands
+    group = typer.main.get_group(app)
+    for command in group, *group.commands.values():
+        for switch in (each for each in command.params if getattr(each, "is_flag", False)):
+            switch.metavar = ""  # Typer 0.31 would show <bool>, as if it took a value.
+    return group
 
 
 def _print_version(asked: bool) -> None:

@@ -4,9 +4,6 @@ import sys
 
 import pytest
 
-from calib.cli.app import invoke
-from tests.support import save_model
-
 
 @pytest.fixture
 def calib(tmp_path):
@@ -49,10 +46,6 @@ def test_a_closed_pipe_is_silent_and_not_a_finding(calib, line):
     assert (result.returncode, result.stderr) == (141, "")
 
 
-def test_a_note_is_printed_once(tmp_path, capsys):
-    (tmp_path / "a.pgm").write_bytes(b"P5 1 1 255 x")
-    (listed := tmp_path / "l.txt").write_text("old/a.pgm")
-    model = save_model(tmp_path / "m.onnx", "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }")
-    with pytest.raises(SystemExit):
-        invoke(["run", str(model), str(listed), str(listed)])
-    assert capsys.readouterr().err.count("its folder 'old/' does not exist") == 1
+def test_a_note_is_printed_once(tmp_path, cli):
+    (table := tmp_path / "t").write_text("1\na: 3f000000\na: 3f800000\n")
+    assert cli("diff", table, table).err.count("has several scales") == 1
