@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
+from itertools import groupby, zip_longest
 
 import numpy as np
 from PIL import Image
@@ -33,11 +33,27 @@ _PALETTE = np.array(
     ],
     dtype=np.uint8,
 )
-# How many unchanged tokens stay on each side of a change.
+# The height of a box's label, as result.css sets it, and about the width of one of its letters.
+_LINE, _LETTER = 26, 17
+# How many tokens stay at each end of a long run.
 _CONTEXT = 12
 
-# A text as runs, each with whether the other model's text lacks it.
+# A text as runs, each with whether the other model answers otherwise there.
 Runs = list[tuple[str, bool]]
+
+
+@dataclass(frozen=True)
+class Box:
+    """In a picture's units. The label starts, or if `is_leftward` ends, at the box's side, on the `baseline`."""
+
+    fate: str
+    left: int
+    top: int
+    right: int
+    bottom: int
+    label: str
+    is_leftward: bool
+    baseline: int | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ class Picture:
     url: str
     width: int
     height: int
-    boxes: list[Mark] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -64,14 +80,34 @@ class Exhibit:
 def exhibit(change: Change) -> Exhibit:
     pictures = []
     if (pixels := _pixels_of(change.sample.load())) is not None:
-        # The boxes that matter are drawn last, so that nothing covers them.
-        boxes = sorted(change.boxes, key=lambda box: box.fate != "kept")
-        pictures.append(replace(_picture("Sample", pixels), boxes=boxes))
+        picture = _picture("Sample", pixels)
+        pictures.append(replace(picture, boxes=_boxes(change.boxes, picture)))
     if change.maps:
         pictures += _maps(*change.maps)
     if change.images:
         pictures += _images(*change.images)
-    return Exhibit(change.sample.name, change.text, pictures, change.texts and _marked(*change.texts))
+    # The last folder often names the class, and those above it are the same for every sample.
+    name = "/".join(change.sample.name.split("/")[-2:])
+    return Exhibit(name, change.text, pictures, change.texts and _marked(*change.texts))
+
+
+def _boxes(marks: Sequence[Mark], picture: Picture) -> list[Box]:
+    """A label slides down its box until it covers no other. With no room it is left to the caption."""
+    boxes = []
+    taken: list[tuple[int, int, int]] = []
+    size = (picture.width, picture.height) * 2
+    # The boxes that matter are drawn last, so that nothing covers them.
+    for mark in sorted(marks, key=lambda mark: mark.fate != "kept"):
+        left, top, right, bottom = np.rint(np.nan_to_num(mark.corners).clip(0, 1) * size).astype(int).tolist()
+        is_leftward, length = left + right > picture.width, _LETTER * len(mark.label)
+        start, end = (right - length, right) if is_leftward else (left, left + length)
+        rivals = [line for line, other_start, other_end in taken if other_start < end and start < other_end]
+        lines = range(max(top - 5, _LINE), max(bottom, _LINE) + 1, 5) if mark.fate != "kept" else ()
+        baseline = next((line for line in lines if all(abs(line - other) >= _LINE for other in rivals)), None)
+        if baseline:
+            taken.append((baseline, start, end))
+        boxes.append(Box(mark.fate, left, top, right, bottom, mark.label, is_leftward, baseline))
+    return boxes
 
 
 def _maps(fp32: np.ndarray, quantized: np.ndarray) -> list[Picture]:
@@ -100,12 +136,12 @@ def _marked(fp32: Sequence[str], quantized: Sequence[str]) -> tuple[Runs, Runs]:
     space = " " * any(len(token) > 1 for token in (*fp32, *quantized))
     before: Runs = []
     after: Runs = []
-    for tag, a, a_end, b, b_end in SequenceMatcher(None, fp32, quantized, autojunk=False).get_opcodes():
-        for runs, tokens in ((before, list(fp32[a:a_end])), (after, list(quantized[b:b_end]))):
+    pairs = zip_longest(fp32, quantized, fillvalue="")
+    for differs, run in groupby(pairs, key=lambda pair: pair[0] != pair[1]):
+        for runs, tokens in zip((before, after), map(list, zip(*run, strict=True)), strict=True):
             if len(tokens) > 3 * _CONTEXT:
                 tokens[_CONTEXT:-_CONTEXT] = ["…"]
-            if tokens:
-                runs += [(space.join(tokens), tag != "equal"), (space, False)]
+            runs += [(space.join(tokens), differs), (space, False)]
     return before, after
 
 

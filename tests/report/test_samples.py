@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from calib.data.sample import Held, Sample
-from calib.judge.judge import Change
+from calib.judge.judge import Change, Mark
 from calib.report.samples import exhibit
 
 NO_IMAGE = Sample("s", Held({"x": np.zeros(5)}))
@@ -35,6 +35,18 @@ def test_images_share_the_float_models_scale(shape):
 
 
 def test_only_the_tokens_that_differ_are_marked():
-    fp32, quantized = exhibit(Change(NO_IMAGE, "", texts=("INT8 cache", "INTB cach"))).texts
-    assert [[text for text, differs in runs if differs] for runs in (fp32, quantized)] == [["8", "e"], ["B"]]
-    assert "".join(text for text, _ in quantized) == "INTB cach"
+    fp32, quantized = exhibit(Change(NO_IMAGE, "", texts=("INT8 cache", "INTB cacho"))).texts
+    assert [[text for text, differs in runs if differs] for runs in (fp32, quantized)] == [
+        ["8", "e"],
+        ["B", "o"],
+    ]
+    assert "".join(text for text, _ in quantized) == "INTB cacho"
+
+
+def test_the_labels_of_boxes_in_one_place_do_not_cover_each_other():
+    sample = Sample("s", Held(np.zeros((48, 64, 3), np.uint8)))
+    marks = [Mark((0.1, 0.2, 0.4, 0.9), "dog 0.90", fate) for fate in ("lost", "kept", "invented")]
+    kept, lost, invented = exhibit(Change(sample, "", marks)).pictures[0].boxes
+    assert (lost.left, lost.top, lost.right, lost.bottom) == (64, 96, 256, 432)
+    assert kept.baseline is None
+    assert lost.baseline + 20 < invented.baseline < invented.bottom
