@@ -6,17 +6,24 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from calib.errors import CalibError
+from calib.files import PathLike, first_bytes
 from calib.table.table import Table, origin_of
 
 if TYPE_CHECKING:
     import onnx
 
-    from calib.files import PathLike
     from calib.graph.model import Model
     from calib.stats.statistics import Statistics
 
 ModelLike: TypeAlias = "PathLike | onnx.ModelProto | Model"
 StatisticsLike: TypeAlias = "PathLike | Statistics"
+
+
+def is_statistics(given: object) -> bool:
+    """Whether it is statistics or their file, which is a zip archive. Asking must not import NumPy."""
+    if isinstance(given, str | os.PathLike):
+        return first_bytes(given, 4) == b"PK\3\4"
+    return hasattr(given, "histograms")
 
 
 @dataclass(frozen=True)
@@ -25,8 +32,6 @@ class Context:
     statistics: "Statistics | None" = None
     places: Mapping[str, int] = field(default_factory=dict)
     inputs: Collection[str] | None = None
-    stats_file: str | None = None
-    model_file: str | None = None
 
     @classmethod
     def of(cls, model: "ModelLike | None", stats: "StatisticsLike | None") -> "Context":
@@ -44,8 +49,7 @@ class Context:
             loaded = load_model(model)
             order, inputs = list(loaded.values), {spec.name for spec in loaded.inputs}
         places = {name: place for place, name in enumerate(order)}
-        files = (str(each) if isinstance(each, str | os.PathLike) else None for each in (stats, model))
-        return cls(loaded, statistics, places, inputs, *files)
+        return cls(loaded, statistics, places, inputs)
 
     def graph_key(self, name: str) -> tuple[int]:
         """Sorts names into graph order, with unknown names last, in their original order."""

@@ -1,14 +1,14 @@
-"""Compares two tables."""
+"""Compares two tables. Two sets of statistics are handed on to `drift`."""
 
 import math
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from calib.audit.changes import Change, Rename, guess_renames, is_within
-from calib.audit.context import Context, ModelLike, StatisticsLike
+from calib.audit.context import Context, ModelLike, StatisticsLike, is_statistics
 from calib.audit.summary import header_or_none
 from calib.audit.verdict import Facts, Verdict, verdict_on
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.files import PathLike
 from calib.table.scale import is_usable, range_of
 from calib.table.table import Table, as_table, origin_of
@@ -17,6 +17,7 @@ from calib.text import notebook_html, printable
 if TYPE_CHECKING:
     import pandas as pd
 
+    from calib.audit.drift import Drift
     from calib.stats.statistics import Statistics
 
 _EFFECTS = ("clipped_a", "clipped_b", "sqnr_db_a", "sqnr_db_b", "fused")
@@ -101,15 +102,17 @@ class Diff:
 
 
 def diff(
-    a: Table | PathLike,
-    b: Table | PathLike,
+    a: "Table | Statistics | PathLike",
+    b: "Table | Statistics | PathLike",
     *,
     tolerance: float = 0.0,
     ignore_header: bool = False,
     model: "ModelLike | None" = None,
     stats: "StatisticsLike | None" = None,
-) -> Diff:
+) -> "Diff | Drift":
     """Compare two calibration tables, and say what the difference means.
+
+    Given two statistics or their paths, tell instead whether the data of `b` has drifted from that of `a`.
 
     Args:
         a: The old table, or the path of one in any format.
@@ -120,16 +123,39 @@ def diff(
         stats: Statistics or their path, to show what each change does to the tensor's values.
 
     Returns:
-        A `Diff`, with `differs`, `kind`, `verdict`, `changed`, `only_a`, `only_b` and `renames`.
+        A `Diff`, with `differs`, `kind`, `verdict`, `changed`, `only_a`, `only_b` and `renames`. For statistics,
+        a `Drift`, with `differs`, `kind`, `verdict`, `cause` and `moved`.
 
     Example:
         print(calib.diff("old.cache", "new.cache", tolerance=0.01).verdict)
     """
+    sides: list[Any] = [a, b]
+    if not any(map(is_statistics, sides)):
+        return compare(
+            as_table(sides[0]), as_table(sides[1]), Context.of(model, stats), tolerance, ignore_header
+        )
+    if not all(map(is_statistics, sides)):
+        # A side that cannot be read at all has a more helpful error of its own.
+        as_table(next(side for side in sides if not is_statistics(side)))
+        raise CalibError(
+            "A table cannot be compared with statistics. Give two tables, or two statistics files. "
+            f"To see what a change of tables does to the values, give the statistics as {option('stats')}."
+        )
+    given = {"tolerance": tolerance, "ignore_header": ignore_header, "model": model, "stats": stats}
+    if unused := [name for name, value in given.items() if value]:
+        raise CalibError(f"{option(unused[0])} is only for tables, and these are statistics. Leave it out.")
+    from calib.audit.drift import drift
+
+    return drift(*sides)
+
+
+def compare(
+    a: Table, b: Table, context: Context, tolerance: float = 0.0, ignore_header: bool = False
+) -> Diff:
     if not 0 <= tolerance < math.inf:
         raise CalibError(
             f"The tolerance cannot be {tolerance}. Give a fraction of 0 or more, such as 0.01 for 1%."
         )
-    a, b, context = as_table(a), as_table(b), Context.of(model, stats)
     context.check_covers(a, b)
     common = [name for name in a if name in b]
     changed = [

@@ -3,7 +3,7 @@
 import os
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -11,9 +11,12 @@ from calib.audit.diff import Diff, diff
 from calib.audit.summary import header_or_none
 from calib.cli.output import FINDING, ReportOption, columns, say, say_json
 from calib.outputs import REPORT, check_outputs
-from calib.report.diff import Order, diff_csv, diff_markdown, in_order, sections, write_diff_report
+from calib.report.diff import Order, Section, diff_csv, diff_markdown, in_order, sections, write_diff_report
 from calib.table.table import Table, origin_of
 from calib.text import counted
+
+if TYPE_CHECKING:
+    from calib.audit.drift import Drift
 
 EXAMPLE = "calib diff old.cache new.cache --tolerance 0.01 --html diff.html"
 
@@ -26,8 +29,8 @@ class Format(str, Enum):
 
 
 def command(
-    a: Annotated[Path, Argument(metavar="A", help="The old table, in any format.")],
-    b: Annotated[Path, Argument(metavar="B", help="The new table.")],
+    a: Annotated[Path, Argument(metavar="A", help="The old table, in any format, or statistics.")],
+    b: Annotated[Path, Argument(metavar="B", help="The new table, or statistics of newer data.")],
     tolerance: Annotated[float, Option(help="Ignore changes up to this fraction of A's scale.")] = 0.0,
     ignore_header: Annotated[bool, Option("--ignore-header", help="Compare only the scales.")] = False,
     stats: Annotated[Path | None, Option(help="Statistics, to show each change's effect.")] = None,
@@ -37,45 +40,73 @@ def command(
     html: ReportOption = None,
     format: Annotated[Format, Option(help="The format in which to print the result.")] = Format.text,
 ) -> None:
-    """Compare two tables, and say what the difference means. Exits with 1 if they differ."""
+    """Compare two tables, or the data behind two statistics files. Exits with 1 if they differ."""
     check_outputs([(html, REPORT)], inputs=[a, b, stats, model])
     found = diff(
-        _read(a), _read(b), tolerance=tolerance, ignore_header=ignore_header, model=model, stats=stats
+        _source(a), _source(b), tolerance=tolerance, ignore_header=ignore_header, model=model, stats=stats
     )
-    difference = in_order(found, sort)
+    if isinstance(found, Diff):
+        _show_diff(in_order(found, sort), sort, top or None, html, format)
+    else:
+        _show_drift(found, top or None, html, format)
+    if found.differs:
+        raise Exit(FINDING)
+
+
+def _source(path: Path) -> Table | Path:
+    """Git hands a diff driver the null device for a file that was added or deleted."""
+    if path.as_posix() in ("/dev/null", os.devnull):
+        return Table.from_bytes(b"{}", source=str(path))
+    return path
+
+
+def _show_diff(difference: Diff, sort: Order, top: int | None, html: Path | None, format: Format) -> None:
     if html:
         write_diff_report(html, difference, sort)
     if format is Format.json:
         say_json(difference.to_dict())
     elif format is Format.csv:
         say(*diff_csv(difference).split("\n")[:-1])
+    elif format is Format.markdown:
+        say(*diff_markdown(difference, top))
     else:
-        say(*(diff_markdown if format is Format.markdown else _text)(difference, top or None))
-    if difference.differs:
-        raise Exit(FINDING)
+        files = [
+            (
+                side,
+                f"header {header_or_none(each) or 'none'}",
+                counted(len(each), "tensor"),
+                origin_of(each).source,
+            )
+            for side, each in (("A", difference.a), ("B", difference.b))
+        ]
+        say(*difference.parts.lines, "", *columns(files, right=(2,)))
+        for section in sections(difference, top):
+            _say_section(section)
 
 
-def _read(path: Path) -> Table:
-    """Git hands a diff driver the null device for a file that was added or deleted."""
-    if path.as_posix() in ("/dev/null", os.devnull):
-        return Table.from_bytes(b"{}", source=str(path))
-    return Table.read(path)
+def _show_drift(drift: "Drift", top: int | None, html: Path | None, format: Format) -> None:
+    from calib.report.drift import COLUMNS, cells, drift_csv, drift_markdown, sides, write_drift_report
 
-
-def _text(difference: Diff, top: int | None) -> list[str]:
-    files = [
-        (
-            side,
-            f"header {header_or_none(each) or 'none'}",
-            counted(len(each), "tensor"),
-            origin_of(each).source,
+    if html:
+        write_drift_report(html, drift)
+    if format is Format.json:
+        say_json(drift.to_dict())
+    elif format is Format.csv:
+        say(*drift_csv(drift).split("\n")[:-1])
+    elif format is Format.markdown:
+        say(*drift_markdown(drift, top))
+    else:
+        say(
+            *filter(None, (drift.headline, drift.evidence, drift.remedy)),
+            "",
+            *columns(sides(drift), right=(1,)),
         )
-        for side, each in (("A", difference.a), ("B", difference.b))
-    ]
-    lines = [*difference.parts.lines, "", *columns(files, right=(2,))]
-    for section in sections(difference, top):
-        rows = columns([section.columns, *section.rows], right=range(section.figures))
-        lines += ["", f"{section.title}: {section.total:,}", *(f"  {row}" for row in rows)]
-        if section.total > len(section.rows):
-            lines.append(f"  ... and {section.total - len(section.rows):,} more (--top 0 lists all)")
-    return lines
+        if moved := drift.moved:
+            _say_section(Section("Moved", COLUMNS, len(COLUMNS) - 1, [*map(cells, moved[:top])], len(moved)))
+
+
+def _say_section(section: Section) -> None:
+    rows = columns([section.columns, *section.rows], right=range(section.figures))
+    say("", f"{section.title}: {section.total:,}", *(f"  {row}" for row in rows))
+    if section.total > len(section.rows):
+        say(f"  ... and {section.total - len(section.rows):,} more (--top 0 lists all)")

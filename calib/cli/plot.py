@@ -16,6 +16,7 @@ class Kind(str, Enum):
     ranges = "ranges"
     compare = "compare"
     heatmap = "heatmap"
+    drift = "drift"
 
 
 def command(

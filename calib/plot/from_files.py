@@ -9,9 +9,10 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from calib.audit.context import is_statistics
 from calib.errors import CalibError
-from calib.files import first_bytes
 from calib.outputs import PLOT, check_outputs, replacing
+from calib.plot.of_drift import drift
 from calib.plot.of_statistics import heatmap, histogram
 from calib.plot.of_tables import compare, ranges, scales
 from calib.plot.style import SIZES
@@ -39,19 +40,22 @@ def write_plot(
     if file_type not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:
         raise CalibError(f"{output} has an unknown image format. End the name in .png, .svg or .pdf.")
     check_outputs([(output, PLOT)], inputs=[*paths, model])
-    sources = [Statistics.read(path) if _is_zip(path) else Table.read(path) for path in paths]
+    sources = [Statistics.read(path) if is_statistics(path) else Table.read(path) for path in paths]
     figure = Figure(figsize=SIZES[kind], layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     if kind in ("histogram", "heatmap"):
         _draw_statistics(figure.subplots(), sources, tensor)
+    elif kind == "drift":
+        statistics = [source for source in sources if isinstance(source, Statistics)]
+        if not len(statistics) == len(sources) == 2:
+            raise CalibError(
+                "--kind drift takes two statistics files. Give the old data's, then the new data's."
+            )
+        drift(statistics[0], statistics[1], ax=figure.subplots())
     else:
         _draw_tables(figure.subplots(), paths, sources, kind, model)
     with replacing(output, PLOT) as file:
         figure.savefig(file, format=file_type, dpi=150, **_SIGNATURES.get(file_type, {}))
     return kind
-
-
-def _is_zip(path: Path) -> bool:
-    return first_bytes(path, 4) == b"PK\3\4"
 
 
 def _draw_statistics(ax: Axes, sources: Sequence[Table | Statistics], tensor: str | None) -> None:

@@ -13,9 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from calib.audit import diff
 from calib.audit.changes import Change
 from calib.audit.context import Context, ModelLike, StatisticsLike
-from calib.audit.diff import diff
 from calib.audit.summary import axis_limits, defect
 from calib.errors import CalibError
 from calib.files import PathLike
@@ -140,7 +140,7 @@ def compare(
         calib.plot.compare("old.cache", "new.cache")
     """
     (a, b), titles = _load((a, b), labels)
-    changed = diff(a, b).changed
+    changed = diff.compare(a, b, Context()).changed
     names = [name for name in a if name in b]
     across, up = _ranges(a, names), _ranges(b, names)
     limits = axis_limits([*across, *up])

@@ -21,6 +21,7 @@ SERIES = (BLUE, ORANGE, GREEN, PURPLE, RED, SKY)
 SIZES = {
     "scales": (8, 4.5),
     "ranges": (10, 5),
+    "drift": (10, 5),
     "compare": (8, 5.5),
     "histogram": (10, 5.6),
     "heatmap": (10, 5.4),

@@ -3,8 +3,9 @@
 import numpy as np
 
 from calib import Statistics
+from calib.graph.outline import Tensor
 from calib.stats.histogram import Histogram
-from calib.stats.records import Part, Provenance, Tensor
+from calib.stats.records import Part, Provenance
 
 
 def statistics_of(values, **tensors):

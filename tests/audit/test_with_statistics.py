@@ -70,3 +70,13 @@ def test_statistics_of_another_preprocessing_are_called_so(values, fits, in_b):
 def test_another_models_statistics_are_refused():
     with pytest.raises(CalibError, match="shares no tensor with the statistics"):
         calib.diff(with_ranges(a=1), with_ranges(a=2), stats=statistics_of({"x": VALUES}))
+
+
+def test_a_table_is_not_compared_with_statistics_nor_statistics_with_a_tolerance():
+    stats = statistics_of({"x": VALUES})
+    with pytest.raises(CalibError, match="two tables, or two statistics"):
+        calib.diff(with_ranges(x=1), stats)
+    with pytest.raises(CalibError, match="no such file"):
+        calib.diff(stats, "mistyped.npz")
+    with pytest.raises(CalibError, match="tolerance is only for tables"):
+        calib.diff(stats, stats, tolerance=0.1)
