@@ -1,6 +1,7 @@
 import pytest
 
 from calib import BatchStream, CalibError
+from calib.data.yolo_dataset import YoloDataset
 
 SPLITS = "train: images/train\nval: images/val\n"
 
