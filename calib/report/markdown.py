@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from calib.text import printable
 
-_WORD = re.compile(r"(?P<before>[(\[]*)(?P<word>\S+?)(?P<after>[)\],.;:]*)(?=\s|$)")
+_WORD = re.compile(r"(?P<before>[(\[]*)(?P<word>`calib [^`]*`|\S+?)(?P<after>[)\],.;:]*)(?=\s|$)")
 _PLAIN = re.compile(r"'?[^\W_]+([-'/][^\W_]+)*'?|[-+×÷]?\d[-\d,.]*%?×?|[→…]")
 
 
@@ -23,7 +23,7 @@ def prose(sentences: str) -> str:
     def protected(found: re.Match[str]) -> str:
         if _PLAIN.fullmatch(word := found["word"]):
             return found[0]
-        unquoted = word[1:-1] if len(word) > 2 and word[0] == word[-1] == "'" else word
+        unquoted = word[1:-1] if re.fullmatch("'.+'|`calib .*`", word) else word
         return f"{found['before']}{code(unquoted)}{found['after']}"
 
     return _WORD.sub(protected, printable(sentences))

@@ -7,7 +7,7 @@ from typing import Any
 
 from calib.files import PathLike
 from calib.findings import one_per_rule
-from calib.judge.judge import POOR, Part
+from calib.judge.judge import GOOD, POOR
 from calib.quantize.result import Outcome, Result
 from calib.report.markdown import code, prose, table
 from calib.report.page import write_page
@@ -118,9 +118,9 @@ def _details(outcome: Outcome) -> dict[str, Any]:
         of = f" ({each.name})" if len(judgements) > 1 else ""
         if each.changes:
             galleries.append({"of": of, "exhibits": [exhibit(change) for change in each.changes]})
-        for breakdown in each.breakdowns:
-            changed: list[Part] = [part for part in breakdown.costliest if part.quantized != part.fp32]
-            if changed:
+        # Without labels, a good model's few changed answers would only look like ruined classes.
+        for breakdown in each.breakdowns if each.accuracy or each.grade != GOOD else ():
+            if changed := [part for part in breakdown.costliest if part.quantized != part.fp32]:
                 against = "the labels" if each.accuracy else "the float model's answers"
                 breakdowns.append({"of": of, "whole": breakdown, "parts": changed, "against": against})
     return {"outcome": outcome, "galleries": galleries, "breakdowns": breakdowns}

@@ -5,14 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
-from html import escape, unescape
+from html import escape
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
 from calib import Table
-from calib.report.markdown import prose
 from tests.support import missing, save_model
 
 NAMES = ["<script>x</script>", "=1+1", "[red]", "$x$", "a|b", "`c``", "*d* @e #1"]
@@ -75,15 +74,6 @@ def test_markdown_renders_every_name_as_code(cli):
     assert "<script>" not in html
     for name in NAMES:
         assert f"<td><code>{escape(name)}</code></td>" in html
-
-
-@pytest.mark.parametrize(
-    "name", [*NAMES, "www.a.b", ":smile:", "[a](b)", "_a_", "&lt;", "a\\", "~~a~~", "![a]"]
-)
-def test_markdown_keeps_a_name_in_a_sentence_as_text(name):
-    html = MarkdownIt("commonmark").enable("strikethrough").renderInline(prose(f"See {name}, or 2.5% (dog)."))
-    assert unescape(re.sub("</?code>", "", html)) == f"See {name}, or 2.5% (dog)."
-    assert not re.search(r"[<@#$*_`|&~!]|www|:smile", re.sub("<code>.*?</code>", "", html))
 
 
 def test_rows_follow_the_graph_on_request(cli):

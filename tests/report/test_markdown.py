@@ -1,5 +1,6 @@
 import re
 import shlex
+from html import unescape
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from markdown_it import MarkdownIt
 import calib
 from calib.findings import Finding, Findings
 from calib.quantize.result import Outcome, Result
+from calib.report.markdown import prose
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,3 +48,31 @@ def test_names_stay_text_and_no_sample_is_named():
     assert "secret" not in html
     assert "1 bad sample" in html
     assert html.count("warning") == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "<b>x</b>",
+        "$x$",
+        "a|b",
+        "`c``",
+        "*d* @e #1",
+        "www.a.b",
+        ":smile:",
+        "[a](b)",
+        "_a_",
+        "&lt;",
+        "a\\",
+        "~~a~~",
+        "![a]",
+    ],
+)
+def test_markdown_keeps_a_name_in_a_sentence_as_text(name):
+    html = MarkdownIt("commonmark").enable("strikethrough").renderInline(prose(f"See {name}, or 2.5% (dog)."))
+    assert unescape(re.sub("</?code>", "", html)) == f"See {name}, or 2.5% (dog)."
+    assert not re.search(r"[<@#$*_`|&~!]|www|:smile", re.sub("<code>.*?</code>", "", html))
+
+
+def test_a_quoted_command_is_one_piece_of_code():
+    assert prose("Do as `calib build` does.") == "Do as `calib build` does."
