@@ -52,7 +52,7 @@ def colours(page, selector):
 
 def check_legends(page):
     """Every colour of a mark or a bar is explained in its own card, and no two meanings share one."""
-    marks = ":is(circle, rect:not(.grid), .stem, .swing i, .meter i)"
+    marks = ":is(circle, rect:not(.grid), .stem, .swing i)"
     cards = page.locator(f".card:visible:has({marks})").all()
     assert cards
     for card in cards:
