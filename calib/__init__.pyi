@@ -4,17 +4,17 @@
 # From samples to a table that you can compare and draw.
 from .data.batch_stream import BatchStream as BatchStream
 from .quantize.calibrator import Int8EntropyCalibrator as Int8EntropyCalibrator
+from .quantize.calibrate import calibrate as calibrate
+from .quantize.result import Result as Result
 from .table.table import Table as Table
 from .audit.diff import diff as diff
 from . import plot as plot
 
 # Quantize a model, and measure the result.
-from .quantize.calibrate import calibrate as calibrate
 from .quantize.tune import tune as tune
 from .quantize.export import export as export
 from .quantize.evaluate import evaluate as evaluate
 from .quantize.sensitivity import sensitivity as sensitivity
-from .quantize.result import Result as Result
 from .audit.lint import lint as lint
 from .report.api import write_report as write_report
 from .report.api import to_markdown as to_markdown

@@ -1,14 +1,12 @@
-"""Reading files with clear errors and size limits, and writing them atomically."""
+"""Reads files, with clear errors and size limits. `outputs` writes them."""
 
 import json
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BufferedReader, StringIO
-from pathlib import Path
-from typing import BinaryIO
 
 from calib import limits
 from calib.errors import CalibError
@@ -95,77 +93,6 @@ def _too_large(path: PathLike, limit: int) -> CalibError:
     return CalibError(
         f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file."
     )
-
-
-def check_writable(*outputs: PathLike | None, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse outputs that cannot be written, or would replace an input or each other, before work starts."""
-    named = [output for output in outputs if output is not None and not _is_stream(output)]
-    existing = set(map(_file_id, named)) - {None}
-    read = existing.intersection(map(_file_id, inputs)) if existing else existing
-    taken: dict[Path, str] = {}
-    for output in named:
-        if str(output) == "-":
-            raise CalibError("'-' is not a file to write. Give a name, or /dev/stdout.")
-        target = Path(os.path.realpath(output))
-        if _file_id(target) in read:
-            taken[target] = "an input"
-        if target in taken:
-            raise CalibError(
-                f"{output} is also {taken[target]}, which would be overwritten. Choose another name."
-            )
-        taken[target] = "another output"
-        with writing(output):
-            temporary = _temporary_beside(target)
-            temporary.touch(exist_ok=False)
-            temporary.unlink()
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A temporary file that replaces `path` only once it is complete and on disk."""
-    with writing(path):
-        if _is_stream(path):
-            with Path(path).open("wb") as stream:
-                yield stream
-            return
-        target = Path(os.path.realpath(path))
-        temporary = _temporary_beside(target)
-        try:
-            with temporary.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            with suppress(FileNotFoundError):
-                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-
-def write_bytes(path: PathLike, data: bytes) -> None:
-    with replacing(path) as file:
-        file.write(data)
-
-
-def _is_stream(path: PathLike) -> bool:
-    """Whether `path` is a device or a pipe, such as /dev/stdout, which must never be renamed over."""
-    with suppress(OSError):
-        mode = Path(path).stat().st_mode
-        return stat.S_ISCHR(mode) or stat.S_ISFIFO(mode)
-    return False
-
-
-def _file_id(path: PathLike) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = Path(path).stat()
-        return status.st_dev, status.st_ino
-    return None
-
-
-def _temporary_beside(target: Path) -> Path:
-    if target.is_dir():
-        raise CalibError(f"{target} is a folder. Name the file to write.")
-    return target.with_name(f".{target.name[:48]}.{os.urandom(6).hex()}.tmp")
 
 
 @contextmanager

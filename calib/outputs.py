@@ -7,7 +7,7 @@ even from a command that does not read it.
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -86,15 +86,10 @@ STRIPPED_MODEL = _model_kind("model stripped of Q/DQ nodes")
 
 
 def check_outputs(
-    outputs: Mapping[Any, Kind] | Iterable[tuple[PathLike | None, Kind]],
-    inputs: Iterable[PathLike | None] = (),
+    outputs: Iterable[tuple[PathLike | None, Kind]], inputs: Iterable[PathLike | None] = ()
 ) -> None:
-    """Refuse, before work starts, outputs that cannot be written or would destroy a file. None is skipped.
-
-    Give several outputs as pairs, since a mapping would hide two that have the same path.
-    """
-    pairs = outputs.items() if isinstance(outputs, Mapping) else outputs
-    files = [(path, kind) for path, kind in pairs if path is not None and not _is_stream(path)]
+    """Refuse, before work starts, outputs that cannot be written or would destroy a file. None is skipped."""
+    files = [(path, kind) for path, kind in outputs if path is not None and not _is_stream(path)]
     existing = {_file_id(path) for path, _ in files} - {None}
     # There may be a million inputs, which matter only if an output exists.
     read = existing.intersection(map(_file_id, filter(None, inputs))) if existing else existing

@@ -135,7 +135,7 @@ def test_an_output_replaces_no_input_and_no_output_of_another_kind(cli, project,
 @pytest.mark.parametrize(
     "line",
     [
-        "run q.onnx x.npy --float-model float.onnx -o dla.cache",
+        "run q.onnx x.npy --method mse --float-model float.onnx -o dla.cache",
         "table s.npz --method mse -o t.cache --report r.html",
         "plot t.cache -o plot.png",
         "plot t.cache -o plot.svg",

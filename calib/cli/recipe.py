@@ -67,7 +67,8 @@ def _defaults(path: str, context: typer.Context, signed: Mapping[str, Parameter]
     shared = _dashed({key: value for key, value in recipe.items() if key not in sections})
     _check_keys(path, shared, sections, {name: _by_key(each) for name, each in context.obj().items()})
 
-    parameters, defaults = _by_key(context.command), {}
+    parameters = _by_key(context.command)
+    defaults: Values = {}
     for layer in shared, sections.get(str(context.info_name), {}):
         values = {}
         for key in filter(parameters.__contains__, layer):

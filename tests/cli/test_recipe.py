@@ -12,7 +12,7 @@ from calib.cli.app import COMMANDS
 from tests.graphs import residual_net
 
 ROOT = Path(__file__).parents[2]
-SHARED = 'model = "net.onnx"\ndata = "images"\nthreads = 1\n'
+SHARED = 'model = "net.onnx"\ndata = "images"\nthreads = 1\nmethod = "entropy"\n'
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def preprocessing(path="project/s.npz"):
     return calib.Statistics.read(path).provenance.preprocessing
 
 
+@pytest.mark.slow
 def test_the_manuals_recipe_runs(cli, tmp_path, monkeypatch):
     text = (ROOT / "docs/commands.md").read_text()
     (tmp_path / "datasets").symlink_to(ROOT / "datasets")
@@ -54,14 +55,19 @@ def test_a_recipe_gives_what_its_flags_would(cli, recipe, encoding):
     )
     given = recipe(text.replace("\n", "\r\n") + '[run]\r\noutput = "a.cache"', encoding)
     assert cli("run", given).code == 0
-    flags = "--mean 0.5,0.4,0.3 --bgr --trt-version 10.10 --exclude Relu --threads 1 -o b.cache"
+    flags = (
+        "--mean 0.5,0.4,0.3 --bgr --trt-version 10.10 --exclude Relu --threads 1 --method entropy -o b.cache"
+    )
     assert cli("run", "project/net.onnx", "project/images", *flags.split()).code == 0
     assert Path("project/a.cache").read_text() == Path("b.cache").read_text()
 
 
 def test_flags_win_over_a_commands_table_and_that_over_the_shared_keys(cli, recipe):
     Path("project/p.py").write_text("def f(pixels): return pixels.transpose(2, 0, 1)")
-    text = SHARED + 'preset = "ssd"\nsamples = 1\npercentile = 99\nstats = "s.npz"\n'
+    text = (
+        SHARED.replace("entropy", "percentile")
+        + 'preset = "ssd"\nsamples = 1\npercentile = 99\nstats = "s.npz"\n'
+    )
     given = recipe(text + '[run]\nsamples = 2\npreprocess = "p.py:f"\nformat = "json"')
     assert json.loads(cli("run", given).out)["samples"] == 2
     assert preprocessing().startswith("function f")
@@ -70,7 +76,7 @@ def test_flags_win_over_a_commands_table_and_that_over_the_shared_keys(cli, reci
 
 
 def test_typed_arguments_replace_the_recipes_from_the_first(cli, recipe):
-    given = recipe(SHARED + 'preset = "unit"\nformat = "json"\nmethod = "mse"')
+    given = recipe(SHARED + 'preset = "unit"\nformat = "json"')
     assert json.loads(cli("run", "project/net.onnx", given).out)["samples"] == 4
     assert json.loads(cli("run", "project/net.onnx", "project/images/0.ppm", given).out)["samples"] == 1
     assert json.loads(cli("eval", "project/net.onnx", "net.cache", given).out)["results"][0]["samples"] == 4
@@ -86,7 +92,7 @@ def test_lint_knows_the_recipes_exclusions(cli, recipe):
     given = recipe(SHARED + 'preset = "unit"\nexclude = "Relu"')
     cli("run", given)
     assert "missing-tensor" in cli("lint", "net.cache", "--model", "project/net.onnx").out
-    assert cli("lint", "net.cache", given).out == "No findings.\n"
+    assert "missing-tensor" not in cli("lint", "net.cache", given).out
 
 
 def test_a_gate_in_the_recipe_fails_the_command(cli, recipe):

@@ -1,3 +1,0 @@
-"""Moved to `calib.errors`."""
-
-from calib.errors import require  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved to `calib.runtime.choice`."""
-
-from calib.runtime.choice import Workload  # noqa: F401

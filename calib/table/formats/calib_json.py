@@ -1,3 +1,0 @@
-"""Moved to `rows`."""
-
-from calib.table.formats.rows import entry  # noqa: F401
