@@ -79,7 +79,7 @@ STATISTICS = Kind("statistics file", _is_statistics)  # A checkpoint is one too.
 REPORT = Kind("report", _is_report)
 PLOT = Kind("plot", _is_plot)
 ENGINE = Kind("TensorRT engine", _is_engine)
-# Three kinds, since one of them is often the source of another.
+# Three kinds, since one is often the source of another. Models store these names, so they must not change.
 EXPORTED_MODEL = _model_kind("exported PyTorch module")
 QUANTIZED_MODEL = _model_kind("quantized model", _has_our_quantizers)
 STRIPPED_MODEL = _model_kind("model stripped of Q/DQ nodes")

@@ -51,7 +51,7 @@ def test_the_manuals_recipe_runs(cli, tmp_path, monkeypatch):
 def test_a_recipe_gives_what_its_flags_would(cli, recipe, encoding):
     text = (
         SHARED
-        + 'mean = [0.5, 0.4, 3e-1]\nbgr = true\ntrt_version = 10.10\nexclude = "Relu"\nmax-drop = 0.1\n'
+        + 'mean = [0.5, 0.4, 3e-1]\nbgr = true\ntrt_version = 10.10\nexclude = "Relu"\ntolerance = 0.1\n'
     )
     given = recipe(text.replace("\n", "\r\n") + '[run]\r\noutput = "a.cache"', encoding)
     assert cli("run", given).code == 0
