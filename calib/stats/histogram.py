@@ -147,6 +147,17 @@ class Histogram:
         keys, counts = summed(self.keys & (NEGATIVE - 1), self.counts)
         return np.minimum(upper_edges(keys), self.peak), counts
 
+    def tails(self, count: int) -> "Histogram":
+        """Of each sign, the outermost bins that hold at least `count` values, or else all of its bins."""
+        totals, negatives = self.counts.cumsum(), int(self.keys.searchsorted(NEGATIVE))
+        kept = [
+            np.arange(max(start, int(totals.searchsorted(totals[stop - 1] - count, "right"))), stop)
+            for start, stop in ((0, negatives), (negatives, self.keys.size))
+            if start < stop
+        ]
+        bins = np.concatenate(kept)
+        return replace(self, keys=self.keys[bins], counts=self.counts[bins])
+
     def clipped_share(self, range: float) -> float:
         """The share of finite values that lie beyond ±`range`."""
         return float(self.counts[self.edges() > range].sum() / self.total) if self.total else 0.0

@@ -109,32 +109,35 @@ class Statistics:
             raise CalibError(
                 f"{option('exclude')} matches every tensor, which would leave the table empty. Narrow it."
             )
-        thresholds = self.thresholds(Method(method, percentile, p))
+        rule = Method(method, percentile, p)
         if not (quantize_head or self.replays) and (
             head := [each for each in self.head if each not in excluded]
         ):
             notify(
                 f"The head stays in float: the {counted(len(head), 'tensor')} that decode this detector's output get "
                 "no scales, because INT8 would round its scores to zero. "
-                f"To quantize them too, pass {option('quantize_head')}."
+                f"To quantize them too, pass {option('quantize_head')}.",
+                expected=True,
             )
             excluded.update(head)
-        return Table(
-            {name: scale_for(each) for name, each in thresholds.items() if name not in excluded}, header
-        )
+        thresholds = self.thresholds(rule, (each.name for each in self.tensors if each.name not in excluded))
+        return Table({name: scale_for(each) for name, each in thresholds.items()}, header)
 
-    def thresholds(self, method: Method) -> dict[str, float]:
-        """Each tensor's range, in graph order."""
-        replayed = {name for name, replay in self.replays.items() if replay.span and method.name == "entropy"}
-        own = [
-            tensor.name for tensor in self.tensors if not tensor.scale_from and tensor.name not in replayed
-        ]
-        searched = dict(zip(own, method.thresholds(self.histograms[name] for name in own), strict=True))
-        found: dict[str, float] = {}
+    def thresholds(self, method: Method, names: Iterable[str] | None = None) -> dict[str, float]:
+        """The range of each of `names`, or else of every tensor in graph order. Each costs about a millisecond."""
+        sources: dict[str, str] = {}
         for tensor in self.tensors:
-            name, source = tensor.name, tensor.scale_from
-            found[name] = found[source] if source else searched.get(name) or self.replays[name].threshold()
-        return found
+            sources[tensor.name] = sources[tensor.scale_from] if tensor.scale_from else tensor.name
+        wanted = sources if names is None else {name: sources[name] for name in names}
+        replays = self.replays if method.name == "entropy" else {}
+        found = {
+            name: replays[name].threshold()
+            for name in set(wanted.values()) & replays.keys()
+            if replays[name].span
+        }
+        own = list(set(wanted.values()) - found.keys())
+        found.update(zip(own, method.thresholds(self.histograms[name] for name in own), strict=True))
+        return {name: found[source] for name, source in wanted.items()}
 
     def to_frame(self) -> "pd.DataFrame":
         """Returns a row for each tensor: its operator, extremes, values, share of zeros and non-finite count."""

@@ -7,6 +7,7 @@ care for order, so we take its optimised graph and cut those copies out. No valu
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import BoundedSemaphore, Lock
@@ -30,6 +31,8 @@ from calib.runtime.resources import trim_heap
 _BYTES_A_VALUE = 4
 # Stages cost a little time, so a pass is cut only when its tensors would take more than this.
 _STAGE_BYTES = 2**24
+# Without convolutions, optimising ahead only makes stages possible, which a pass this small can do without.
+_SMALL_PASS_BYTES = 2**26
 # Optimising ahead copies the weights several times over.
 _HEAVIEST_TO_OPTIMISE = 2**30
 
@@ -46,33 +49,25 @@ class Watcher:
     def __init__(self, model: Model, wanted: Sequence[str], threads: int, memory: int) -> None:
         self._original, self._threads, self._memory = model, threads, memory
         self._inputs = [name for name in wanted if model.values[name].is_graph_input()]
-        computed = [name for name in wanted if name not in self._inputs]
-        self._model, aliases = model, {name: name for name in computed}
-        if computed and _can_be_optimised_ahead(model, computed):
-            with suppress(OSError, CalibError):  # The plain way is only slower, and reports any real fault.
-                self._model, aliases = optimised(model, computed)
-        self._names: dict[str, list[str]] = defaultdict(list)
-        for name, alias in aliases.items():
-            self._names[alias].append(name)
+        self._computed = [name for name in wanted if name not in self._inputs]
         self._not_arrays = {name for name, value in model.values.items() if not _is_array(value)}
         self._planning, self._planned_for = Lock(), -1
 
     def tensors(self, feeds: Feeds) -> Iterator[tuple[str, NDArray[Any]]]:
         with self._planning:
             if (size := sum(array.size for array in feeds.values())) > 1.5 * self._planned_for:
-                self._runner, self._lanes = self._plan(feeds)
+                self._stages = self._plan(feeds)
                 self._planned_for = size
-            runner, lanes = self._runner, self._lanes
+            runner, names, lanes = self._stages
         yield from ((name, feeds[name]) for name in self._inputs)
         with lanes:
             for alias, array in runner.each(feeds):
-                yield from ((name, array) for name in self._names[alias])
+                yield from ((name, array) for name in names[alias])
                 del array
 
-    def _plan(self, feeds: Feeds) -> tuple[OrtRunner, BoundedSemaphore]:
-        """Stages and a number of simultaneous passes that fit in memory, for samples of this size."""
+    def _plan(self, feeds: Feeds) -> tuple[OrtRunner, dict[str, list[str]], BoundedSemaphore]:
+        """For samples of this size: stages, the tensors under each output, and how many passes fit at once."""
         values = tensor_sizes(self._original.ir, {name: array.shape for name, array in feeds.items()})
-        sizes = {alias: values[names[0]] * _BYTES_A_VALUE for alias, names in self._names.items()}
         working_set = Liveness.of_nodes(self._original.ir.graph).peak(values) * _BYTES_A_VALUE
         lanes = max(1, min(self._threads, self._memory // max(1, 2 * working_set)))
         if lanes < self._threads:
@@ -81,14 +76,28 @@ class Watcher:
                 f"To use more threads, raise {option('memory')}."
             )
         budget = max(0, self._memory // lanes - working_set)
-        is_optimised = self._model is not self._original
-        if is_optimised:
+        is_small = sum(values[name] for name in self._computed) * _BYTES_A_VALUE <= min(
+            budget, _SMALL_PASS_BYTES
+        )
+        has_blocks = any(node.op_type == "Conv" for node in self._original.ir.graph)
+        ahead = self._optimised if has_blocks or not is_small else None
+        if ahead:
             # Cutting a graph that is already optimised cannot change a bit of its values.
             budget = min(budget, _STAGE_BYTES)
-        cuts = _cuts(self._model.ir.graph, sizes, budget, self._not_arrays)
-        return OrtRunner(
-            self._model, list(self._names), cuts=cuts, optimise=not is_optimised
-        ), BoundedSemaphore(lanes)
+        model, aliases = ahead or (self._original, {name: name for name in self._computed})
+        names = defaultdict(list)
+        for name, alias in aliases.items():
+            names[alias].append(name)
+        sizes = {alias: values[each[0]] * _BYTES_A_VALUE for alias, each in names.items()}
+        cuts = _cuts(model.ir.graph, sizes, budget, self._not_arrays)
+        return OrtRunner(model, list(names), cuts=cuts, optimise=not ahead), names, BoundedSemaphore(lanes)
+
+    @cached_property
+    def _optimised(self) -> tuple[Model, dict[str, str]] | None:
+        if self._computed and _can_be_optimised_ahead(self._original, self._computed):
+            with suppress(OSError, CalibError):  # The plain way is only slower, and reports any real fault.
+                return optimised(self._original, self._computed)
+        return None
 
 
 def _can_be_optimised_ahead(model: Model, tensors: list[str]) -> bool:

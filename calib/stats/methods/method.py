@@ -80,8 +80,8 @@ def scale_for(threshold: float) -> float:
 
 
 def _percentile_threshold(histogram: Histogram, percentile: float) -> float:
-    edges, counts = histogram.magnitudes()
-    beyond = histogram.total - np.cumsum(counts)
     allowed = math.floor(histogram.total * (100 - percentile) / 100 + 1e-6)
+    edges, counts = histogram.tails(allowed + 1).magnitudes()
+    beyond = counts.sum() - np.cumsum(counts)
     # Where the percentile falls among the zeros, every value that matters lies beyond it.
     return float(edges[np.argmax(beyond <= allowed)]) or histogram.peak
