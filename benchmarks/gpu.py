@@ -101,7 +101,7 @@ def pace_once_started(path: Path, listing: Path) -> float:
 
 def from_files(folder: Path, path: Path, floor: float) -> None:
     write_images(folder)
-    options = ["--preset", "imagenet", "--device", "cuda", "-o", folder / "table"]
+    options = ["--preset", "imagenet", "--method", "entropy", "--device", "cuda", "-o", folder / "table"]
     *short, many = (
         measure(*CALIB, "run", path, folder / f"{count}.txt", *options).seconds
         for count in (*[FEW] * 5, MANY)

@@ -6,10 +6,8 @@ Usage: python benchmarks/gpu_kernels.py
 import statistics
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 
 import torch
-from torch import Tensor
 
 from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.histogram import GpuHistogram
@@ -48,23 +46,6 @@ def histograms(cuda: CudaContext, length: int) -> None:
         print(f"{kind:14}{floor / ours:8.0%}{peer:>13}")
 
 
-def minkowski(cuda: CudaContext, p: float = 3) -> None:
-    # Taking turns among eight pairs keeps them out of the cache.
-    pairs = [torch.randn(2, 32, 64 * 56 * 56, device=cuda.device).unbind() for _ in range(8)]
-    ways: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        "calib": lambda a, b: cuda.kernels.minkowski(a, b, p),
-        "vector_norm(a - b)": lambda a, b: torch.linalg.vector_norm(a - b, p, dim=1),
-        "abs, pow, sum": lambda a, b: (a - b).abs().pow(p).sum(1).pow(1 / p),
-    }
-    turns = cycle(pairs)
-    print(f"\nMinkowski distance, p = {p}, 32x64x56x56")
-    times = {}
-    for name, way in ways.items():
-        torch.testing.assert_close(way(*pairs[0]).float(), ways["abs, pow, sum"](*pairs[0]))
-        times[name] = milliseconds(lambda way=way: way(*next(turns)), calls=64)  # type: ignore[misc]
-        print(f"{name:20}{times[name] * 1000:7.1f} us {times[name] / times['calib']:6.2f}x")
-
-
 def preprocessing(cuda: CudaContext) -> None:
     pixels = torch.randint(0, 256, (256, 224, 224, 3), dtype=torch.uint8, device=cuda.device)
     levels, mean, deviation = (
@@ -83,7 +64,6 @@ def main() -> None:
     with cuda.active():
         histograms(cuda, 2**28)
         histograms(cuda, 64 * 256 * 56 * 56)  # ResNet-50's largest tensor at batch 64.
-        minkowski(cuda)
         preprocessing(cuda)
 
 

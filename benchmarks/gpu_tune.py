@@ -42,6 +42,7 @@ def rows(name: str, folder: Path, images: Path, samples: int) -> Iterator[tuple[
     jobs: dict[str, Callable[..., Any]] = {
         "evaluate": partial(calib.evaluate, model, table, stream),
         "sensitivity": partial(calib.sensitivity, model, table, stream),
+        "calibrate": partial(calib.calibrate, model, stream),
         "tune": partial(calib.tune, model, stream),
     }
     for title, job in jobs.items():

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from calib.graph.outline import Tensor as Tensor
-
 # An entry of `platforms` that begins so is a plugin reference of the user's.
 REFERENCE = "reference for "
 

@@ -131,10 +131,16 @@ def test_every_rendering_names_the_moved_tensors(day, night):
 def test_the_plot_draws_each_tensors_ratio(day, night):
     from matplotlib.figure import Figure
 
-    from calib.plot.of_drift import drift as plot
-
-    ax = plot(day, night, ax=Figure().subplots())
+    ax = calib.plot.drift(day, night, ax=Figure().subplots())
     assert ax.collections[-1].get_offsets().tolist() == [
         [1, pytest.approx(0.2, 0.1)],
         [2, pytest.approx(0.2, 0.1)],
     ]
+
+
+def test_the_command_exits_with_1_on_drift_alone(model, day, night, cli, tmp_path):
+    for name, each in (("day", day), ("night", night), ("noon", calib.collect(model, scenes(2)))):
+        each.write(tmp_path / f"{name}.npz")
+    assert cli("diff", tmp_path / "day.npz", tmp_path / "noon.npz").code == 0
+    result = cli("diff", tmp_path / "day.npz", tmp_path / "night.npz", "--format", "json")
+    assert (result.code, json.loads(result.out)) == (1, calib.diff(day, night).to_dict())

@@ -17,6 +17,7 @@ DETECTORS = {
 
 @pytest.mark.parametrize("name", DETECTORS)
 def test_a_real_detectors_head_is_all_that_follows_its_last_convolutions(data, name, caplog):
+    caplog.set_level("INFO", "calib")
     (recipe, last_layers), model = DETECTORS[name], load_model(data / f"models/{name}.onnx")
     statistics = calib.collect(
         model, calib.BatchStream(data / "coco128/images", preprocess=recipe, samples=2)
@@ -71,6 +72,6 @@ def test_stored_statistics_and_the_flags_that_bring_the_head_back(cli, tmp_path)
     calib.collect(path, x).write(tmp_path / "s.npz")
     assert "y" in calib.collect(path, x, match_tensorrt=True).table()
     for flags, has_head in (((), False), (("--quantize-head",), True)):
-        assert cli("table", tmp_path / "s.npz", "-o", tmp_path / "t", *flags).code == 0
+        assert cli("table", tmp_path / "s.npz", "--method", "mse", "-o", tmp_path / "t", *flags).code == 0
         assert ("y" in calib.Table.read(tmp_path / "t")) == has_head
         assert cli("lint", tmp_path / "t", "--model", path).code == int(has_head)

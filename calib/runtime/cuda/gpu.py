@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import onnx_ir as ir
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from calib.data.batching import grouped
@@ -17,7 +16,7 @@ from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.ort_runner import OrtRunner
 from calib.runtime.cuda.array import GpuArray, tensor_of
-from calib.runtime.cuda.context import CudaContext, as_tensor
+from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.fallback import Checks
 from calib.runtime.cuda.program import Program
 from calib.runtime.cuda.runner import MAX_DEPTH, CudaRunner
@@ -28,8 +27,6 @@ from calib.runtime.resources import Budget
 
 _Result = TypeVar("_Result")
 
-# For fewer values, the host is quicker than the round trip.
-_MIN_VALUES_TO_UPLOAD = 2**15
 # Allowed for the tensors of each pass in a stack.
 _BYTES_PER_PASS = 2**28
 
@@ -110,14 +107,3 @@ class Gpu(Device):
 
     def cholesky_solve(self, factors: Any, rows: Any) -> Any:
         return factors.apply(torch.cholesky_solve, rows.swapaxes(1, 2), factors).swapaxes(1, 2)
-
-    def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
-        if a.size < _MIN_VALUES_TO_UPLOAD:
-            return super().minkowski(a, b, p)
-        if not (a.dtype == b.dtype == np.float32 and a.shape == b.shape):
-            # Rounding each side first could wipe out a small difference.
-            a = np.subtract(a, b, dtype=np.float64).astype(np.float32)
-            b = np.zeros_like(a)
-        with self.cuda.active():
-            left, right = (as_tensor(np.ascontiguousarray(side)).to(self.cuda.device) for side in (a, b))
-            return self.cuda.kernels.minkowski(left, right, p).cpu().numpy()

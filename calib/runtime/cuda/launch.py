@@ -20,10 +20,6 @@ _SPARE_BYTES = 32 * 4
 _MAX_EXPONENTS = 16
 # Enough for every float16 below 512.
 _FLOAT16_EXPONENTS = 24
-_MINKOWSKI_THREADS = 512
-_MINKOWSKI_TILE = 8 * _MINKOWSKI_THREADS
-# As good as infinite, and never makes inf * 0.
-_LARGEST_P = 1e30
 _GRID_LIMIT = 65_535
 
 # Each kernel's file, and its parameters in the notation of `struct`.
@@ -33,7 +29,6 @@ _SIGNATURES = {
     "count_widened": ("histogram", "PIPII"),
     "count_divided": ("histogram", "PIPIIf"),
     "count_with_epilogue": ("histogram", "PIPIIPIIff"),
-    "minkowski": ("minkowski", "PPQfPPP"),
     "to_planes": ("preprocess", "PQQIIIIIPP"),
 }
 
@@ -65,9 +60,6 @@ class Kernels:
         self._processors = device.multiprocessor_count
         shared_bytes = shared_bytes or device.max_shared_memory_per_block_optin
         self._exponents = (shared_bytes - _SPARE_BYTES) // _BYTES_PER_EXPONENT
-        self._minkowski_blocks = 2 * self._processors
-        self._parts = torch.empty((self._minkowski_blocks, 2), dtype=torch.float32, device="cuda")
-        self._arrivals = torch.zeros(self._minkowski_blocks, dtype=torch.int32, device="cuda")
         self._functions = {}
         for name, (file, parameters) in _SIGNATURES.items():
             function = self._functions[name] = self._modules[file].get_function(name).prepare(parameters)
@@ -108,21 +100,6 @@ class Kernels:
             *(values.data_ptr(), length, words.data_ptr(), weight, exponents, *extras),
             shared_size=exponents * _BYTES_PER_EXPONENT + _SPARE_BYTES,
         )
-
-    def minkowski(self, a: Tensor, b: Tensor, p: float) -> Tensor:
-        """The distance, in float64, between each pair of samples of two contiguous float32 batches."""
-        rows = a.shape[0]
-        distances = a.new_empty(rows, dtype=torch.float64)
-        if rows:
-            length = a.numel() // rows
-            parts = max(min(self._minkowski_blocks // rows, math.ceil(length / _MINKOWSKI_TILE)), 1)
-            self._functions["minkowski"].prepared_call(
-                (rows, parts),
-                (_MINKOWSKI_THREADS, 1, 1),
-                *(a.data_ptr(), b.data_ptr(), length, min(p, _LARGEST_P)),
-                *(self._parts.data_ptr(), self._arrivals.data_ptr(), distances.data_ptr()),
-            )
-        return distances
 
     def to_planes(self, pixels: Tensor, levels: Tensor, *, swap: bool) -> Tensor:
         """uint8 (images, height, width, channels), with any pitch, as float32 with channels first.

@@ -27,9 +27,6 @@ class HostKernels:
         words[HIGHEST] = max(words[HIGHEST], sortable(histogram.maximum))
         words[NEGATED_LOWEST] = max(words[NEGATED_LOWEST], sortable(-histogram.minimum))
 
-    def minkowski(self, a, b, p):
-        return torch.linalg.vector_norm((a.double() - b).reshape(len(a), -1), p, dim=1)
-
     def to_planes(self, pixels, levels, *, swap):
         order = list(range(pixels.shape[3]))
         if swap and len(order) >= 3:

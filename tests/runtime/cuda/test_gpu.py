@@ -1,9 +1,7 @@
 """What `eval` and `tune` ask of the device."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 from types import NoneType
-from unittest.mock import Mock
 
 import numpy as np
 import onnx_ir as ir
@@ -149,20 +147,3 @@ def test_a_fused_qdq_pair_gives_onnx_runtimes_values(cuda, tmp_path, caplog, zer
     np.testing.assert_array_equal(found, expected)
     assert len(Program(model, ["y"], cuda.device).schedule.steps) == 1
     assert not caplog.messages
-
-
-@pytest.mark.parametrize("p", [1, 3, math.inf])
-@pytest.mark.parametrize(("dtype", "gap"), [(np.float32, 1), (np.float64, 1e-9), (np.float16, 1)])
-def test_minkowski_is_the_cpus(cuda, p, dtype, gap):
-    a = gaussian(3, 105, 107).astype(dtype).transpose(0, 2, 1)
-    b = a + gap * gaussian(3, 107, 105, seed=1).astype(dtype)
-    np.testing.assert_allclose(Gpu(cuda, 1).minkowski(a, b, p), Device(1).minkowski(a, b, p), rtol=1e-5)
-
-
-@pytest.mark.parametrize(("values", "launches"), [(1000, 0), (3 * 105 * 107, 1)])
-def test_only_a_long_distance_waits_for_the_gpu(cuda, monkeypatch, values, launches):
-    kernel = Mock(wraps=cuda.kernels.minkowski)
-    monkeypatch.setattr(cuda.kernels, "minkowski", kernel)
-    ones = np.ones((1, values), np.float32)
-    assert Gpu(cuda, 1).minkowski(ones, -ones, 2) == pytest.approx([2 * math.sqrt(values)], rel=1e-5)
-    assert kernel.call_count == launches

@@ -117,31 +117,6 @@ def test_counts_stay_exact_past_32_bits(cuda):
     assert histogram.nans == 1000 * 2**22
 
 
-@pytest.mark.parametrize("p", [0.5, 1, 2, 3, 7.5, 200, math.inf])
-def test_minkowski_at_any_length_and_magnitude(active, p):
-    for rows, length, size in [
-        (1, 1, 1),
-        (3, 2049, 1e-30),
-        (4, 50_004, 1),
-        (2, 300_007, 1e30),
-        (70_000, 3, 1),
-        (5, 0, 1),
-    ]:
-        a, b = (gaussian(rows, length, seed=seed) * np.float32(size) for seed in (0, 1))
-        gaps = np.abs(a - b).astype(np.float64)
-        largest = gaps.max(axis=1, initial=0, keepdims=True)
-        expected = largest[:, 0] * ((gaps / largest) ** p).sum(axis=1) ** (1 / p)
-        found = active.kernels.minkowski(torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda(), p)
-        np.testing.assert_allclose(found.cpu(), expected, rtol=2e-5)
-
-
-def test_minkowski_of_equal_and_non_finite_samples(active):
-    a = torch.ones(3, 5000, device="cuda")
-    b = a.clone()
-    b[1, 4321], b[2, 17] = math.inf, math.nan
-    np.testing.assert_array_equal(active.kernels.minkowski(a, b, 3).cpu(), [0, math.inf, math.nan])
-
-
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1, 1), (2, 5, 33, 3), (3, 17, 31, 4), (1, 600_001, 1, 3), (70_000, 1, 2, 1)]
 )
