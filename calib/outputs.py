@@ -170,7 +170,7 @@ def _check_replaceable(path: PathLike, kind: Kind) -> None:
         raise CalibError(f"{path} is a folder. Name the file to write.")
     if file.exists() and not (file.is_file() and (not file.stat().st_size or kind.recognises(file))):
         raise CalibError(
-            f"{path} would be overwritten, and it is no {kind.name} that calib wrote. "
+            f"{path} would be overwritten, but calib does not recognise it as its own {kind.name}. "
             "Choose another name, or delete the file if you do not need it."
         )
 
