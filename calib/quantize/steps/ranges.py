@@ -1,13 +1,12 @@
-"""Chooses each tensor's range by what its rounding and its clipping do to the model's outputs.
+"""Chooses the ranges that cause the most loss by trying others, and measuring what each does to the outputs.
 
-The plain methods weigh an error the same whatever its kind. The model does not: rounding errors average out,
-while clipping always pulls one way and hits the values that matter. Two probes on a few samples measure the
-weight of each, and the histogram of all the samples says how much of each any range would cause.
+A method weighs every error alike, and the model does not. In one tensor the outliers are what matters, and in the next
+nothing reads them, while a range that holds them rounds all else to zero. No histogram can tell the two apart.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -18,126 +17,76 @@ from calib.quantize.plan.plan import Plan, value_at
 from calib.quantize.plan.spec import Spec
 from calib.quantize.steps.measuring import count_values
 from calib.quantize.steps.probe import Prober
-from calib.quantize.steps.step import Candidate, Context, Step
+from calib.quantize.steps.step import Candidate, Context, Step, Trial
 from calib.stats.histogram import Histogram
+from calib.stats.methods.method import Method
 
-# Probes are costly, so only the ranges that cause the most loss get any, and fewer still get many.
-_MOST_MOVED, _MOST_REFINED = 16, 4
-# A part with less than this share of the loss keeps the ranges that it has.
-_NEGLIGIBLE = 0.01
+# Probes are costly, so only the ranges that cause the most loss get any.
+_MOST_SUSPECTS = 24
+# A range is left alone if it causes less than this share of the loss, or of a good model's.
+_NEGLIGIBLE = 0.03
 # A rewritten model's tensors are counted again, on so many samples.
 _SAMPLES_TO_COUNT = 128
-# Sixteen candidates an octave, from the peak down to a 65,536th of it.
-_FRACTIONS = 2.0 ** -np.arange(0, 16, 1 / 16)
-# The clipping probe causes this many times the error of the rounding probe, so that it stands out.
-_CLIPPING_DEPTH = 4
-# A few samples can neither show that clipping is harmless, nor measure a weight beyond this.
-_CLIPPING_WEIGHTS = (1 / 8, 256)
-_MOST_HALVINGS = 12
-_NEIGHBOURS = (0.8, 1.06, 1.25)
+_METHODS = [Method(name) for name in ("entropy", "mse", "minmax")]
+# From the best of the methods' ranges, the search goes on by this factor while that helps.
+_STRIDE, _MOST_STRIDES = 1.4, 12
 # The best of several tries on a few samples is often luck, so a try must win by this much.
-_STANDARD_ERRORS = 2.5
+_STANDARD_ERRORS, _LEAST_GAIN = 1.5, 0.1
+# Beyond this loss the outputs are noise, and a model with one fault fewer does not look any better.
+_RUINED = 10
 
 
-@dataclass(frozen=True)
-class _Family:
-    """Edges that share a scale, and their histograms over the prober's samples and over all."""
+def best_range(start: float, histogram: Histogram, losses_at: Callable[[float], np.ndarray]) -> float:
+    """`losses_at` gives each sample's loss with a range."""
+    tried = {start: losses_at(start)}
 
-    prober: Prober
-    edges: Sequence[Edge]
-    spec: Spec
-    probed: Histogram
-    whole: Histogram
+    def better(rival: float, range_: float) -> float:
+        if any(abs(math.log(range_ / each)) < math.log(_STRIDE) / 3 for each in tried):
+            return rival
+        tried[range_] = losses_at(range_)
+        old, new = (np.nan_to_num(tried[each], posinf=1e9) for each in (rival, range_))
+        gains = old - new
+        is_sure = gains.sum() > _STANDARD_ERRORS * gains.std() * math.sqrt(len(gains))
+        return range_ if gains.sum() > (_LEAST_GAIN if is_sure else 0.5) * old.sum() else rival
 
-    def noise_at(self, range_: float) -> float:
-        return float(self._noises_at(range_).sum())
-
-    @cached_property
-    def rounding_noise(self) -> float:
-        """The outputs' noise with nothing clipped, or 0 where that cannot be told."""
-        noise = self.noise_at(self.probed.peak) if self.probed.peak else 0
-        return noise if noise < np.inf else 0
-
-    @cached_property
-    def weights(self) -> tuple[float, float]:
-        """The outputs' noise for a unit of mean squared error from rounding, and from clipping."""
-        ranges = self.probed.peak * _FRACTIONS
-        rounding, clipping = self._errors(self.probed, ranges)
-        deep = np.argmax(clipping >= min(_CLIPPING_DEPTH * rounding[0], clipping[-1]))
-        of_rounding = self.rounding_noise / rounding[0]
-        of_clipping = (self.noise_at(ranges[deep]) - of_rounding * rounding[deep]) / clipping[deep]
-        return of_rounding, of_rounding * float(np.clip(of_clipping / of_rounding, *_CLIPPING_WEIGHTS))
-
-    @property
-    def saw_the_extremes(self) -> bool:
-        return self.probed.peak >= 0.75 * self.whole.peak
-
-    def predicted_best(self) -> float:
-        """Clipping passes for milder than rounding only if the probes have met the values that it would hit."""
-        ranges, (of_rounding, of_clipping) = self.whole.peak * _FRACTIONS, self.weights
-        rounding, clipping = self._errors(self.whole, ranges)
-        of_clipping = of_clipping if self.saw_the_extremes else max(self.weights)
-        return float(ranges[np.argmin(of_rounding * rounding + of_clipping * clipping)])
-
-    def measured_best(self) -> float:
-        """Tries ranges outright, which finds what no histogram shows, such as outliers that nothing reads."""
-        noises = self._expected_noises
-
-        def is_better(range_: float, rival: float, errors: float) -> bool:
-            gains = noises(rival) - noises(range_)
-            return bool(gains.sum() > errors * gains.std() * np.sqrt(len(gains)))
-
-        start, predicted = self.spec.range, self.predicted_best()
-        found = predicted if is_better(predicted, start, 0) else start
-        for _ in range(_MOST_HALVINGS):
-            if not is_better(found / 2, found, _STANDARD_ERRORS):
+    found = start
+    for method in _METHODS:
+        found = better(found, method.threshold(histogram))
+    for factor in (1 / _STRIDE, _STRIDE):
+        for _ in range(_MOST_STRIDES):
+            if (stepped := better(found, min(found * factor, histogram.peak))) == found:
                 break
-            found /= 2
-        for range_ in [found * factor for factor in _NEIGHBOURS if found != start]:
-            found = range_ if is_better(range_, found, _STANDARD_ERRORS) else found
-        return found
-
-    def _expected_noises(self, range_: float) -> np.ndarray:
-        """The few samples miss the rare large values, or have too many. The histograms say by how much."""
-        noises = self._noises_at(range_)
-        seen, usual = (self._errors(each, np.array([range_]))[1][0] for each in (self.probed, self.whole))
-        weight = min(self.weights[1], noises.sum() / seen) if seen else self.weights[1]
-        return noises + weight * (usual - seen) / len(noises)
-
-    def _errors(self, histogram: Histogram, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return errors_by_range(histogram, ranges, self.spec.format.largest)
-
-    def _noises_at(self, range_: float) -> np.ndarray:
-        return self.prober.losses(Plan(dict.fromkeys(self.edges, Spec.for_range(self.spec.format, range_))))
+            found = stepped
+    return found
 
 
 def _search_ranges(candidate: Candidate, context: Context) -> Candidate:
-    model, movable = candidate.model, context.target.movable(candidate)
-    if not (suspects := _suspects(candidate, context, movable)):
+    model = candidate.model
+    if not (suspects := _suspects(candidate, context)):
         return candidate
     tensors = {spec: {name_of(value_at(model, edge)) for edge in edges} for spec, edges in suspects.items()}
-    names, prober = sorted(set().union(*tensors.values())), context.prober(model)
-    probed = count_values(context.device, model, names, prober.batches)
-    whole = context.histograms
-    if model is not context.target.model or not whole.keys() >= set(names):
-        whole = count_values(context.device, model, names, context.data.first(_SAMPLES_TO_COUNT))
+    names, histograms = sorted(set().union(*tensors.values())), context.histograms
+    if model is not context.target.model or not histograms.keys() >= set(names):
+        histograms = count_values(context.device, model, names, context.data.first(_SAMPLES_TO_COUNT))
 
     moved: dict[Edge, Spec] = {}
     with progress_bar("Choosing", len(suspects), unit="ranges") as advance:
-        for rank, (spec, edges) in enumerate(suspects.items()):
-            histograms = (
-                sum((each[name] for name in tensors[spec]), Histogram()) for each in (probed, whole)
-            )
-            family = _Family(prober, edges, spec, *histograms)
-            if family.rounding_noise:
-                best = family.measured_best() if rank < _MOST_REFINED else family.predicted_best()
-                moved |= dict.fromkeys(edges, Spec.for_range(spec.format, best)) if best != spec.range else {}
+        for spec, edges in suspects.items():
+            histogram = sum((histograms[name] for name in tensors[spec]), Histogram())
+            losses_at = partial(_losses, context.prober(model), spec, edges)
+            if histogram.peak and (best := best_range(spec.range, histogram, losses_at)) != spec.range:
+                moved |= dict.fromkeys(edges, Spec.for_range(spec.format, best))
             advance(1)
     return context.target.with_specs(candidate, moved) if moved else candidate
 
 
-def _suspects(candidate: Candidate, context: Context, movable: Mapping[Edge, Spec]) -> dict[Spec, list[Edge]]:
+def _losses(prober: Prober, spec: Spec, edges: list[Edge], range_: float) -> np.ndarray:
+    return prober.losses(Plan(dict.fromkeys(edges, Spec.for_range(spec.format, range_))))
+
+
+def _suspects(candidate: Candidate, context: Context) -> Mapping[Spec, list[Edge]]:
     """The ranges of the parts that cause the most loss, each with all the edges that share it."""
+    movable = context.target.movable(candidate)
     losses = context.survey(candidate) if movable else {}
     least = _NEGLIGIBLE * min(1, sum(losses.values()))
     # A part that the survey did not take apart has several ranges, among which its loss is shared.
@@ -147,20 +96,11 @@ def _suspects(candidate: Candidate, context: Context, movable: Mapping[Edge, Spe
         for spec in specs:
             shares[spec] = shares.get(spec, 0) + loss / len(specs)
     worst = sorted((spec for spec in shares if shares[spec] > least), key=shares.__getitem__, reverse=True)
-    return {spec: [edge for edge in movable if movable[edge] is spec] for spec in worst[:_MOST_MOVED]}
+    return {spec: [edge for edge in movable if movable[edge] is spec] for spec in worst[:_MOST_SUSPECTS]}
 
 
-def errors_by_range(histogram: Histogram, ranges: np.ndarray, levels: float) -> tuple[np.ndarray, np.ndarray]:
-    """The mean squared error from rounding, and that from clipping, at each range."""
-    values, counts = histogram.magnitudes()
-    shares = counts / histogram.total
-    share, first, second = (np.append(0, np.cumsum(shares * values**power)) for power in (0, 1, 2))
-    noise = (ranges / levels) ** 2 / 12
-    # A value that rounds to zero loses no more than itself.
-    small, inside = (np.searchsorted(values, limit, "right") for limit in (np.sqrt(noise), ranges))
-    rounding = second[small] + (share[inside] - share[small]) * noise
-    share, first, second = (sums[-1] - sums[inside] for sums in (share, first, second))
-    return rounding, np.maximum(second - 2 * ranges * first + ranges**2 * share, 0)
+def _is_kept(new: Trial, old: Trial, _: Context) -> bool:
+    return new.beats(old) or old.loss > _RUINED
 
 
-RANGES = Step("ranges", _search_ranges, fewest_samples=4)
+RANGES = Step("ranges", _search_ranges, _is_kept, fewest_samples=4)
