@@ -8,10 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import onnxruntime
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = Path(os.environ.get("CALIB_MODELS", ROOT / "datasets/models"))
@@ -34,17 +30,6 @@ def measure(*command: object) -> Cost:
     if done.returncode:
         raise subprocess.CalledProcessError(done.returncode, words, done.stderr)
     return Cost(*map(float, done.stdout.split()))
-
-
-def plain_session(model: Path) -> "onnxruntime.InferenceSession":
-    """ONNX Runtime, computing Q/DQ pairs as they are written and not with integer kernels of its own."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def machine() -> str:

@@ -10,8 +10,7 @@ from calib.graph.inputs import Feeds
 from calib.graph.liveness import Liveness
 from calib.graph.model import Model
 from calib.graph.queries import is_constant, name_of, nodes_for, outside_inputs
-from calib.runtime.device import Device
-from calib.runtime.runner import Runner
+from calib.runtime.device import Device, Runner
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from calib.graph.operators import weight_axis
 from calib.graph.patterns.layers import Edge, Layer
 from calib.graph.queries import constant
 from calib.graph.weights import bias_slot, read_bias, read_matrix, write_bias, write_matrix
-from calib.heap import trim_heap
 from calib.progress import progress_bar
 from calib.quantize.plan.plan import SENSITIVE, Plan
 from calib.quantize.plan.spec import NumberFormat, Spec, scales_for
 from calib.quantize.steps.im2col import Columns
 from calib.quantize.steps.step import Candidate, Context
 from calib.quantize.steps.walk import Walk
+from calib.runtime.resources import trim_heap
 from calib.runtime.segments import Segments
 
 _OUTLIER = 4

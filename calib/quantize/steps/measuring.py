@@ -14,8 +14,7 @@ from calib.graph.model import Model
 from calib.graph.patterns.attention import find_attention
 from calib.graph.queries import name_of
 from calib.progress import progress_bar
-from calib.runtime.device import Device
-from calib.runtime.runner import stacked_by_shape
+from calib.runtime.device import Device, stacked_by_shape
 from calib.stats.counting.counter import counters_on
 from calib.stats.histogram import Histogram
 

@@ -20,7 +20,7 @@ from calib.quantize.plan.spec import Spec
 from calib.quantize.plan.write_qdq import simulate
 from calib.quantize.steps.im2col import ColumnBuffer, Columns, positions_in, sample_columns
 from calib.quantize.steps.step import Context
-from calib.runtime.memory import bytes_in
+from calib.runtime.resources import bytes_in
 from calib.runtime.segments import Segments
 
 ENOUGH_TO_FIT = 32

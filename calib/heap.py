@@ -1,3 +1,0 @@
-"""Moved to `calib.runtime.resources`."""
-
-from calib.runtime.resources import trim_heap  # noqa: F401
