@@ -76,11 +76,3 @@ def _shapes_in_a_run(model: Model, names: Sequence[str], feeds: Feeds) -> dict[s
     }
     results = OrtRunner(probe, list(outputs.values()), optimise=False)(feeds)
     return {name: tuple(results[output].tolist()) for name, output in outputs.items()}
-
-
-def sized_by(layer: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value]:
-    return operand(layer, 0), operand(layer, 1), layer.outputs[0]
-
-
-def multiply_add_count(layer: ir.Node, *shapes: Sequence[int]) -> int:
-    return multiply_adds_of(layer, dict(zip(map(name_of, sized_by(layer)), shapes, strict=True))) or 0

@@ -58,13 +58,6 @@ def float16_model(model: Model, examples: Sequence[Feeds] = (), scales: Mapping[
     return result
 
 
-def narrowed(
-    model: Model, reference: Reference, scales: Mapping[str, float]
-) -> tuple[Model, Mapping[str, ir.Node]]:
-    result = in_float16(model, reference.examples, scales)
-    return result.model, result.nodes
-
-
 def in_float16(model: Model, examples: Sequence[Feeds], scales: Mapping[str, float]) -> Float16:
     """A copy of `model`. What is too large or too small for float16 stays float32, and so does what it distorts."""
     reference = Reference(model, examples)

@@ -14,7 +14,6 @@ from calib.graph.shapes import infer_shapes
 from calib.quantize.plan.placement import with_attention_obstacles, with_kernel_obstacles
 from calib.quantize.plan.spec import INT8, NumberFormat
 from calib.quantize.reference import Reference
-from calib.table.table import Table
 
 # The first opset whose Q/DQ nodes take float16.
 FLOAT16_OPSET = 19
@@ -76,12 +75,6 @@ def at_opset(reference: Reference, opset: int) -> Model:
             f"{mismatch}. Export the model again at opset {opset} or later."
         )
     return model
-
-
-def require_fit(model: Model, table: Table) -> None:
-    """Superseded by `quantize.fit.require_fit`, which takes the user's own model."""
-    if table.keys().isdisjoint(model.activations):
-        raise CalibError(f"The table names no tensor of {model.name}. Make a new one with `calib run`.")
 
 
 def _attention_shapes(model: Model, reference: Reference) -> dict[str, tuple[int, ...]]:

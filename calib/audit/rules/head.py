@@ -1,1 +1,0 @@
-from calib.quantize.fit import check_head as check_head
