@@ -49,12 +49,6 @@ def read_onnx(path: PathLike) -> tuple[ir.Model, str, tuple[Path, ...]]:
     return model, digest.hexdigest(), weight_files
 
 
-def existing_weight_files(path: Path) -> set[Path]:
-    """Does not check the model, since one that is read as a table can do without its weights."""
-    locations = weight_locations(_parsed(read_bytes(path, limits.PROTOBUF_BYTES)))
-    return set(filter(os.path.isfile, {path.parent / os.fsdecode(each.value) for each in locations}))
-
-
 def _parsed(data: bytes) -> onnx.ModelProto:
     """An empty model if `data` is none."""
     try:
@@ -147,7 +141,7 @@ def _follow_cache_links(proto: onnx.ModelProto, folder: Path) -> tuple[Path, set
     repository = next((each.parent for each in snapshots if _REPOSITORY.fullmatch(each.parent.name)), None)
     if repository is None:
         return None
-    entries = weight_locations(proto)
+    entries = _weight_locations(proto)
     stored = {name: _stored_at(name, real, repository) for name in {each.value for each in entries}}
     if not all(stored.values()):
         return None
@@ -156,7 +150,7 @@ def _follow_cache_links(proto: onnx.ModelProto, folder: Path) -> tuple[Path, set
     return repository.parent, {folder / name for name in stored}
 
 
-def weight_locations(proto: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
+def _weight_locations(proto: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
     return [each for tensor in _tensors(proto) for each in tensor.external_data if each.key == "location"]
 
 

@@ -94,8 +94,9 @@ def find_head(tensors: Sequence[Tensor]) -> list[str]:
 
     Boxes run to hundreds of pixels and scores to 1, so under one INT8 scale every score rounds to zero.
     """
-    tail = _tail(tensors)
-    holds: dict[str, _Holds] = {}
+    tail, integers = _tail(tensors), _integers(tensors)
+    # Class numbers, as RT-DETR joins them to its scores, drown those just as boxes in pixels do.
+    holds = dict.fromkeys(integers, _Holds.DECODED)
     joints, decodings = set(), set()
     for tensor in tail:
         parts = [holds.get(name, _Holds.RAW) for name in tensor.inputs]
@@ -120,7 +121,18 @@ def find_head(tensors: Sequence[Tensor]) -> list[str]:
     for tensor in reversed(tail):
         if tensor.name in after:
             after.update(tensor.inputs)
-    return [tensor.name for tensor in tail if tensor.name in after]
+    head = after & {*integers, *(tensor.name for tensor in tail)}
+    return [tensor.name for tensor in tensors if tensor.name in head]
+
+
+def _integers(tensors: Sequence[Tensor]) -> set[str]:
+    """The tensors that were cast from integers. An outline holds only floats, so such a Cast has no inputs."""
+    found: set[str] = set()
+    for tensor in tensors:
+        is_moved = is_a(tensor.op, Trait.REARRANGES) and not found.isdisjoint(tensor.inputs)
+        if is_moved or (tensor.op == "Cast" and not tensor.inputs):
+            found.add(tensor.name)
+    return found
 
 
 def _content(op: str, parts: Sequence[_Holds]) -> _Holds:

@@ -28,10 +28,10 @@ def inferred_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]]) 
     shapes = {name: tuple(shape) for name, shape in input_shapes.items()}
     for name, value in model.graph.initializers.items():
         if value.const_value is not None:
-            shapes[name] = value.const_value.shape.numpy()
+            shapes[name] = tuple(value.const_value.shape.numpy())
     for name, value in _inferred(model, input_shapes).items():
-        if (shape := dimensions(value)) is not None and None not in shape:
-            shapes[name] = tuple(filter(None, shape))
+        if (sizes := dimensions(value)) is not None and None not in sizes:
+            shapes[name] = tuple(filter(None, sizes))
     return shapes
 
 

@@ -75,3 +75,15 @@ def test_stored_statistics_and_the_flags_that_bring_the_head_back(cli, tmp_path)
         assert cli("table", tmp_path / "s.npz", "--method", "mse", "-o", tmp_path / "t", *flags).code == 0
         assert ("y" in calib.Table.read(tmp_path / "t")) == has_head
         assert cli("lint", tmp_path / "t", "--model", path).code == int(has_head)
+
+
+def test_class_numbers_joined_to_scores_are_a_head(tmp_path):
+    text = """rtdetr (float[1,20,8] x) => (float[1,20,6] y) {
+        raw_boxes = MatMul (x, w0)  boxes = Sigmoid (raw_boxes)
+        raw_scores = MatMul (x, w1)  scores = Sigmoid (raw_scores)
+        best, label = TopK (scores, one)  number = Cast <to = 1> (label)
+        y = Concat <axis = 2> (boxes, best, number)
+    }"""
+    path = save_model(tmp_path / "m.onnx", text, w0=weights(8, 4), w1=weights(8, 80), one=[1])
+    assert set(head_of(load_model(path).ir.graph)) == {"boxes", "scores", "best", "number", "y"}
+    assert set(calib.collect(path, gaussian(4, 20, 8)).table("minmax")) == {"x", "raw_boxes", "raw_scores"}

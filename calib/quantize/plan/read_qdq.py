@@ -110,7 +110,7 @@ def _dequantized(quantizer: Quantizer) -> np.ndarray | None:
     if not is_constant(quantizer.tensor) or scales is None or zeros is None or scales.ndim > 1:
         return None
     stored = constant(quantizer.tensor)
-    if scales.size > 1 and quantizer.node.attributes.get_int("block_size", 0):
+    if scales.size > 1 and quantizer.node.attributes.get_int("block_size"):
         return None
     shape = [-1 if axis == quantizer.axis else 1 for axis in range(stored.ndim)]
     weights = (stored.astype(np.float32) - zeros.reshape(shape)) * scales.reshape(shape)
