@@ -11,7 +11,6 @@ from calib.cli.output import Format, FormatOption, complain, say, say_json
 from calib.errors import CalibError, did_you_mean
 from calib.table.table import Table, origin_of, write_table
 from calib.text import counted
-from calib.wildcards import matching
 
 EXAMPLE = "calib convert calibration.json -o model.cache --to tensorrt --trt-version 8.6.1"
 
@@ -58,7 +57,10 @@ def command(
         raise CalibError(f"The {target} format has no header. Leave out --trt-version and --algorithm.")
     ranges = _ranges(set_range or [], table, adding=False) | _ranges(add_range or [], table, adding=True)
     edited = table.with_header(trt_version, algorithm).with_ranges(ranges)
-    if dropped := matching(exclude or (), dict.fromkeys(table, "")):
+    if exclude:
+        from calib.graph.outline import Tensor, excluded_lines
+
+        dropped = excluded_lines(exclude, [Tensor(name, "") for name in table])
         edited = Table({name: scale for name, scale in edited.items() if name not in dropped}, edited.header)
         if not edited:
             raise CalibError("--exclude matches every tensor, which would leave the table empty. Narrow it.")

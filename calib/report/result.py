@@ -51,7 +51,7 @@ def write_report(path: PathLike, result: Result, command: str | None = None) -> 
 
 
 def markdown(result: Result) -> str:
-    """A short summary for a pull request. It neither shows nor names a sample."""
+    """A short summary for a pull request. It shows no sample."""
     paragraphs = [[f"### calib: {code(PurePath(result.model_name).name)}"], [prose(_status(result))]]
     for outcome in result.outcomes:
         card = _card(outcome, result)
