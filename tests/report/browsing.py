@@ -67,7 +67,7 @@ def check_fits_a_phone(page):
     rows = page.locator("tbody tr:first-child:visible").all()
     assert rows
     for row in rows:
-        figure = row.locator("td").nth(1).bounding_box()
+        figure = row.locator("td:nth-child(-n + 2)").last.bounding_box()
         assert figure["x"] + figure["width"] <= PHONE["width"]
         row.evaluate("(row) => row.closest('.scroll').scrollLeft = 9999")
         name = row.locator("td").first.bounding_box()
