@@ -1,11 +1,13 @@
 """`calib eval`: compares quantized models with the float model."""
 
+import shlex
+import sys
 from enum import Enum
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from calib.cli.options.data import DataArgument, StreamOptions
 from calib.cli.options.device import DeviceOptions
@@ -14,6 +16,7 @@ from calib.cli.options.quantizing import FloatModel
 from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish
+from calib.errors import notify
 from calib.outputs import REPORT, check_outputs
 
 EXAMPLE = "calib eval model.onnx model.cache val/ --preset imagenet --labels val.txt --max-drop 0.01"
@@ -45,7 +48,6 @@ def command(
     p: Annotated[float, Option("--p", help="The power of the Minkowski distance between outputs.")] = 3.0,
     report: ReportOption = None,
     *,
-    context: Context,
     scoring: ScoringOptions,
     limits: GateOptions,
     source: StreamOptions,
@@ -72,4 +74,9 @@ def command(
         **scoring.arguments(),
         **where.arguments(),
     )
+    if report:
+        from calib.report.result import write_report
+
+        write_report(report, result, shlex.join(["calib", *sys.argv[1:]]))
+        notify(f"Wrote the report {report}.", expected=True)
     finish(result, format)

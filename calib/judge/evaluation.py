@@ -32,7 +32,7 @@ class Verdict:
         return " ".join(filter(None, (self.headline, self.evidence, self.remedy)))
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"command": None}
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,13 @@ class Evaluation:
     @property
     def shown(self) -> list[Judgement]:
         """The judgements that deserve a reader's eye: the main one, and the worst of the rest."""
-        rest = sorted(
-            (each for each in self.judgements if each is not self._main), key=lambda each: each.worst.severity
-        )
-        chosen = [self._main, *rest[::-1][: _JUDGES_SHOWN - 1]]
-        return [each for each in self.judgements if any(each is other for other in chosen)]
+        rest = [
+            each
+            for each in self.judgements
+            if each is not self._main and (each.is_quoted or each.grade != GOOD)
+        ]
+        rest.sort(key=lambda each: each.worst.severity, reverse=True)
+        return [self._main, *rest[: _JUDGES_SHOWN - 1]]
 
     def verdict(self, name: str, *, misses_a_gate: bool = False) -> Verdict:
         if self.blank:
@@ -132,7 +134,7 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """The main judge's figures are at the top, and `judges` has those of each."""
         figures: dict[str, Any] = {}
-        for each in (*(each for each in self.judgements if each.is_sure or each.accuracy), self._main):
+        for each in (*(each for each in self.judgements if each.is_quoted or each.accuracy), self._main):
             figures |= each.to_dict()
         overall = {"sqnr_db": self.sqnr_db, "agreement": self.agreement, "drop": self.drop}
         for key, value in overall.items():
@@ -167,7 +169,8 @@ class Evaluation:
     @property
     def _main(self) -> Judgement:
         """Kinds are seated from the most particular to the least."""
-        return next(each for each in self.judgements if each.outputs and each.is_sure)
+        return next(each for each in self.judgements if each.outputs and each.is_quoted)
 
     def _values(self, key: str) -> list[float]:
-        return [value for each in self.judgements if (value := each.value(key)) is not None]
+        quoted = (each for each in self.judgements if each.is_quoted)
+        return [value for each in quoted if (value := each.value(key)) is not None]

@@ -203,7 +203,7 @@ class Judgement:
     # The scorecard fills in the rest.
     kind: str = ""
     outputs: tuple[str, ...] = ()
-    is_sure: bool = True
+    is_quoted: bool = True
     changes: Sequence[Change] = ()
 
     @property
@@ -257,6 +257,11 @@ class Judge(ABC):
     task = "none"
     is_sure = True
     reads_inner = False
+
+    @property
+    def is_likely(self) -> bool:
+        """Whether its figures, and not those of a later kind, are the ones to quote for its outputs."""
+        return self.is_sure
 
     @abstractmethod
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:

@@ -75,6 +75,10 @@ class Spread:
         return ratio_of(noise, variation or squares)
 
     @property
+    def width(self) -> int:
+        return max(self._sums, default=0)
+
+    @property
     def channel_ratios(self) -> np.ndarray:
         """For each channel that varies."""
         noise, variation, _ = self._channels

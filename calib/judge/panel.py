@@ -86,7 +86,18 @@ class Panel:
 
     @property
     def task(self) -> str:
-        return next((judge.task for judge in self.judges if judge.is_sure and judge.task != "none"), "none")
+        return next((judge.task for judge in self.quoted if judge.task != "none"), "none")
+
+    @property
+    def quoted(self) -> list[Judge]:
+        """Every judge grades, but where two read one output, the figures at the top of a result are the likelier's."""
+        chosen: list[Judge] = []
+        for judge in self.judges:
+            if judge.is_likely and not any(
+                {*judge.outputs} <= {*each.outputs} for each in chosen if judge.outputs
+            ):
+                chosen.append(judge)
+        return chosen
 
     def energies(self, batch: Batch, fp32: Feeds, quantized: Feeds) -> np.ndarray:
         """[parts, 2]: the noise and the signal of each part of a smooth loss. Any number of threads may call it."""
@@ -147,7 +158,11 @@ class Scorecard:
 
     def evaluation(self) -> Evaluation:
         panel = self._panel
-        judgements = [self._judgement(*each) for each in zip(self._judges, self._changes, strict=True)]
+        quoted = panel.quoted
+        judgements = [
+            replace(self._judgement(judge, worst), is_quoted=any(each is seated for each in quoted))
+            for seated, judge, worst in zip(panel.judges, self._judges, self._changes, strict=True)
+        ]
         blank = next((each.blank for each in judgements if each.blank), None)
         if not self._has_signal and not any(each.accuracy for each in judgements):
             blank = blank or "The float model's outputs are zero or empty on every sample."
@@ -171,7 +186,7 @@ class Scorecard:
     def _judgement(self, judge: Judge, worst: list[tuple[float, int, Change]]) -> Judgement:
         changes = [change for *_, change in sorted(worst, reverse=True)]
         found = judge.judgement(self._detailed)
-        found = replace(found, kind=judge.kind, outputs=judge.outputs, is_sure=judge.is_sure, changes=changes)
+        found = replace(found, kind=judge.kind, outputs=judge.outputs, changes=changes)
         if not (name := next((name for name in judge.outputs if self._broken[name]), None)):
             return found
         evidence = f"It gives NaN or infinity in '{name}' for {counted(self._broken[name], 'sample')}."

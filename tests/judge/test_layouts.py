@@ -7,7 +7,7 @@ from scipy.special import logit
 import calib
 from calib.data.batching import Batch
 from calib.data.sample import Sample
-from calib.judge.boxes import suppress
+from calib.judge.detection.boxes import suppress
 from calib.judge.comparison import comparisons
 from calib.judge.rules import Rules, settled
 

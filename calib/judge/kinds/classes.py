@@ -40,7 +40,7 @@ SHIFT = Limits(0.015, 0.05)
 _NOISE, _NOISE_IF_GUESSED = Limits(0.15, 0.35), Limits(0.04, 0.2)
 _MANY_CLASSES = 100
 # No logit lies further from the others than this, as pixels or prices do.
-_WIDEST_LOGITS = 200
+_WIDEST_LOGITS = 100
 _DECISIVE = 0.75
 _FEW_SAMPLES = 32
 
@@ -69,11 +69,14 @@ class Reading:
         last = value.producer()
         if ends_in_norm(value) or (last and operator(last) in ("Sigmoid", "Tanh", "Relu")):
             return None
-        if np.ptp(rows, axis=1).max() > _WIDEST_LOGITS:
+        if np.median(np.ptp(rows, axis=1)) > _WIDEST_LOGITS:
             return None
         if rows.shape[1] >= _MANY_CLASSES:
             stands_out = _one_stands_out(rows)
             return cls(axis, are_probabilities=False, is_known=stands_out, is_sure=stands_out)
+        # Values that rise and fall together, as a forecast's do, are not rivals.
+        if len(rows) > 1 and rows.mean(1).var() > 10 * (rows - rows.mean(1, keepdims=True)).var(0).mean():
+            return None
         is_decisive = (
             np.median(softmax(rows, axis=1).max(1)) >= _DECISIVE and len(np.unique(rows.argmax(1))) > 1
         )
@@ -119,6 +122,11 @@ class Scores(Judge):
     @property
     def is_sure(self) -> bool:  # type: ignore[override]
         return self.reading.is_sure
+
+    @property
+    def is_likely(self) -> bool:
+        answers_vary = self.usual_variety > variety([1])
+        return self.is_sure or (answers_vary and self.usual.width not in USUAL_WIDTHS)
 
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:
         fp32, quantized = self._rows(pair)
@@ -197,7 +205,9 @@ def classes(hearing: Hearing) -> Iterator[Judge]:
         axis = 1 + int(np.argmax(arrays[0].shape[1:]))
         labels = [_class_of(pair.sample.label, arrays[0].size, rules) for pair in hearing.examples]
         hits = sum(each.argmax() == label for each, label in zip(arrays, labels, strict=True))
-        is_stated = rules.task == "classify" or 2 * hits > len(labels)
+        # Class labels say what a model's only output is. Of several, they belong to the one that gets them right.
+        is_labelled = None not in labels and (len(hearing.outputs) == 1 or 2 * hits > len(labels))
+        is_stated = rules.task == "classify" or is_labelled
         if reading := Reading.of(hearing, name, axis, is_stated=is_stated):
             found = True
             yield Classes.seated(hearing, name, reading)
@@ -255,21 +265,24 @@ class Classes(Scores):
         checks, figures = self._against_float("Top-1 agreement", "answers")
         labelled = [each for each in self._samples if each.label is not None]
         unfit, accuracy = self._why_unfit(labelled), None
-        if labelled and not unfit:
+        if labelled and not self._strange:
             before, after = np.array([each.ranks for each in labelled]).T
-            lost, won = int(((before < 1) & (after >= 1)).sum()), int(((after < 1) & (before >= 1)).sum())
-            interval = drop_interval(lost, won, len(labelled))
-            accuracy = Accuracy.of("Top-1", float((before < 1).mean()), float((after < 1).mean()), interval)
             figures += [
                 Figure.share(
                     f"top{k}", f"Top-{k}", int((after < k).sum()), len(labelled), int((before < k).sum())
                 )
                 for k in (1, 5)
             ]
-            figures.append(Figure("drop", "Top-1 drop", accuracy.drop, interval=interval))
             if len(labelled) < len(self._samples):
                 figures.append(Figure("labelled", "Samples with a label", len(labelled), "number"))
-        breakdowns = [self._by_class(has_labels=accuracy is not None)] if detailed and self.is_sure else []
+            if not unfit:
+                lost, won = int(((before < 1) & (after >= 1)).sum()), int(((after < 1) & (before >= 1)).sum())
+                interval = drop_interval(lost, won, len(labelled))
+                accuracy = Accuracy.of(
+                    "Top-1", float((before < 1).mean()), float((after < 1).mean()), interval
+                )
+                figures.append(Figure("drop", "Top-1 drop", accuracy.drop, interval=interval))
+        breakdowns = [self._by_class(has_labels=accuracy is not None)] if detailed and self.is_likely else []
         return Judgement(checks, figures, accuracy, breakdowns, unfit_labels=unfit)
 
     def _why_unfit(self, labelled: Sequence[_Answer]) -> str | None:

@@ -153,7 +153,8 @@ class Detections(Judge):
         return parts
 
     def add(self, pair: Pair) -> float:
-        both = [self._read(pair, side, min(self.confidence / 2, _MIN_CONFIDENCE)) for side in range(2)]
+        least = min(self.confidence / 5, _MIN_CONFIDENCE if self.labels else 1)
+        both = [self._read(pair, side, least) for side in range(2)]
         entry = self.labels.of(pair.sample.name, pair.geometry.original) if self.labels else None
         truth, size = entry or (GroundTruth.of(NOTHING), pair.geometry.original)
         self._truths.append(truth)

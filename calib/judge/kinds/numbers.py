@@ -66,15 +66,14 @@ class Numbers(Judge):
 
     def judgement(self, detailed: bool) -> Judgement:
         ratio, where = self._spread.ratio, ""
+        figure = Figure("sqnr_db", "SQNR", decibels(ratio), "decibels")
         if self.has_units and len(channels := np.sort(self._spread.channel_ratios)) > 1:
             # Among many channels, a few always carry next to nothing.
             spared = len(channels) // (8 if len(channels) <= _FEW_CHANNELS else 2)
             if channels[-1 - spared] > ratio:
                 ratio, where = float(channels[-1 - spared]), " in its weaker channels"
         evidence = f"Less its offset, '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB{where}."
-        return Judgement(
-            [Check(ratio, NOISE, evidence)], [Figure("sqnr_db", "SQNR", decibels(ratio), "decibels")]
-        )
+        return Judgement([Check(ratio, NOISE, evidence)], [figure])
 
     def _rows(self, pair: Pair) -> list[np.ndarray]:
         return [_rows(each, self.axis) for each in pair.both(self.outputs[0])]
