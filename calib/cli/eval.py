@@ -1,7 +1,5 @@
 """`calib eval`: compares quantized models with the float model."""
 
-import shlex
-import sys
 from enum import Enum
 from itertools import chain
 from pathlib import Path
@@ -16,7 +14,6 @@ from calib.cli.options.quantizing import FloatModel
 from calib.cli.options.scoring import GateOptions, ScoringOptions
 from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish
-from calib.errors import notify
 from calib.outputs import REPORT, check_outputs
 
 EXAMPLE = "calib eval model.onnx model.cache val/ --preset imagenet --labels val.txt --max-drop 0.01"
@@ -74,9 +71,4 @@ def command(
         **scoring.arguments(),
         **where.arguments(),
     )
-    if report:
-        from calib.report.result import write_report
-
-        write_report(report, result, shlex.join(["calib", *sys.argv[1:]]))
-        notify(f"Wrote the report {report}.", expected=True)
-    finish(result, format)
+    finish(result, format, report)

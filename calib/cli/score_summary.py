@@ -48,8 +48,9 @@ def summary(result: "Result") -> Iterator[str]:
         _steps(result),
         _figures(result) if measured else [result.caption],
         _breakdowns(measured[0]) if measured else (),
-        *(_layers(each) for each in result.outcomes if each.path),
+        *(_layers(each) for each in result.outcomes if _is_made(result)),
         *map(_sensitivity, result.outcomes),
+        _files(result),
         _verdicts(result),
     ]
     for number, lines in enumerate(filter(None, map(list, paragraphs))):
@@ -59,10 +60,17 @@ def summary(result: "Result") -> Iterator[str]:
 def _steps(result: "Result") -> Iterator[str]:
     if result.steps:
         rows = [
-            [each.name, f"{each.sqnr_db:.1f}", f"{each.loss:.2f}", "kept" * each.kept]
+            [
+                each.name,
+                str(each.samples or ""),
+                f"{each.sqnr_db:.1f}",
+                f"{each.loss:.2f}",
+                "kept" * each.kept,
+            ]
             for each in result.steps
         ]
-        yield from columns([["Step", "SQNR dB", "Loss", "(a loss of up to 1 is good)"], *rows], right=(1, 2))
+        titles = ["Step", "Samples", "SQNR dB", "Loss", "(a loss of up to 1 is good)"]
+        yield from columns([titles, *rows], right=(1, 2, 3))
 
 
 def _figures(result: "Result") -> Iterator[str]:
@@ -86,15 +94,19 @@ def _breakdowns(outcome: "Outcome") -> Iterator[str]:
 
 
 def _layers(outcome: "Outcome") -> Iterator[str]:
-    if outcome.precision == "fp16" or not (floats := outcome.float_layers):
+    if outcome.precision == "fp16" or not outcome.layers:
         return
-    share = outcome.float_macs_share
-    work = "" if share is None else f", with {share:.1%} of the multiply-adds"
-    yield f"{outcome.name} leaves {counted(len(floats), 'layer')} in float{work}."
+    floats, share = outcome.float_layers, outcome.float_macs_share
+    layers = f"{outcome.quantized_layers:,} of {counted(len(outcome.layers), 'layer')}"
+    work = "" if share is None else f", with {1 - share:.1%} of the multiply-adds"
+    yield f"{outcome.name} runs {layers} in {outcome.precision.upper()}{work}.{' In float:' * bool(floats)}"
     by_reason: dict[str | None, list[str]] = {}
     for layer in floats:
         by_reason.setdefault(layer.reason, []).append(layer.name)
-    yield from (f"  {some(names, 3)}: {reason}" for reason, names in by_reason.items())
+    reasons = sorted(by_reason, key=lambda reason: -len(by_reason[reason]))
+    yield from (f"  {some(by_reason[reason], 3)}: {reason}" for reason in reasons[:_PARTS_SHOWN])
+    if rest := [name for reason in reasons[_PARTS_SHOWN:] for name in by_reason[reason]]:
+        yield f"  {some(rest, 3)}: for other reasons, which the report and the JSON give"
 
 
 def _sensitivity(outcome: "Outcome") -> Iterator[str]:
@@ -111,14 +123,32 @@ def _sensitivity(outcome: "Outcome") -> Iterator[str]:
     yield from columns(rows, right=(0, 1, 2))
 
 
-def _verdicts(result: "Result") -> Iterator[str]:
+def _files(result: "Result") -> Iterator[str]:
+    if result.skipped:
+        yield f"Skipped {counted(len(result.skipped), 'bad sample')}."
     for each in result.outcomes:
-        if each.verdict:
-            yield f"{each.verdict.headline} {each.verdict.evidence}"
-        yield from filter(None, (each.tensorrt, each.speed))
-    if len(result.outcomes) > 1 and not result.files and not result.steps:
-        yield f"The most accurate is {result.outcomes[result.best].name}."
+        prefix = f"{each.name}: " if len(result.outcomes) > 1 else ""
+        yield from (prefix + line for line in (each.tensorrt, each.speed) if line)
     if result.files:
         yield f"Wrote {', '.join(map(str, result.files))}."
-    if result.verdict and result.verdict.remedy:
-        yield result.verdict.remedy
+    yield from (
+        f"{each.name} was not written." for each in result.outcomes if _is_made(result) and not each.path
+    )
+
+
+def _verdicts(result: "Result") -> Iterator[str]:
+    """The one that decides comes last."""
+    best = result.outcomes[result.best]
+    others = [each for each in result.outcomes if each is not best]
+    yield from (f"{each.verdict.headline} {each.verdict.evidence}" for each in others if each.verdict)
+    if best.verdict:
+        ranking = f" It is the most accurate of the {len(result.outcomes)}." * bool(
+            others and not _is_made(result)
+        )
+        yield f"{best.verdict.headline} {best.verdict.evidence}{ranking}"
+        yield from filter(None, [best.verdict.remedy])
+
+
+def _is_made(result: "Result") -> bool:
+    """Whether the outcomes were made here, and not only evaluated."""
+    return result.table is not None or result.model is not None

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from calib.judge.evaluation import Evaluation
 
 _ROUNDING = 1e-12
-# A check's loss is about the points of accuracy that go with it, but only to within this factor.
-_POINTS_PER_LOSS = 0.5
+# A gate as loose as this allows a ruined model.
+_LOOSE = {"min_cosine": 0.7, "min_sqnr": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Gates:
 
     def check(self, evaluation: "Evaluation", *, needs_labels: bool = False) -> None:
         """Refuse a gate that has nothing to measure. The float model's evaluation against itself will do."""
-        self.check_limits(has_metric=any(not each.outputs for each in evaluation.judgements))
+        self.check_limits(has_metric=_has_metric(evaluation))
         if self and evaluation.blank:
             raise CalibError(
                 f"A gate has nothing to measure. {evaluation.blank} Check the data and the preprocessing."
@@ -95,7 +95,8 @@ class Gates:
             if drop is None or not drop <= self.max_drop + _ROUNDING:
                 yield f"the drop is {drop:.4g}, above {option('max_drop')} {self.max_drop:g}."
             else:
-                yield from _unseen(evaluation, "max_drop", self.max_drop)
+                # A metric has units of its own.
+                yield from _unseen(evaluation, "max_drop", 0.5 if _has_metric(evaluation) else self.max_drop)
         for name, least, words, value in (
             ("min_agreement", self.min_agreement, "agreement is {:.4g}", evaluation.agreement),
             ("min_cosine", self.min_cosine, "cosine is {:.6g}", evaluation.cosine),
@@ -105,13 +106,19 @@ class Gates:
                 continue
             if not value >= least:
                 yield f"the {words.format(value)}, below {option(name)} {least:g}."
-            else:
-                yield from _unseen(evaluation, name, 10 ** (-least / 20) if name == "min_sqnr" else 1 - least)
+            elif name == "min_agreement":
+                yield from _unseen(evaluation, name, 1 - least)
+            elif least > _LOOSE[name]:
+                yield from _unseen(evaluation, name, 0.5)
 
 
 def _unseen(evaluation: "Evaluation", gate: str, allowed: float) -> Iterator[str]:
     """A gate's figure can hold while the model is broken: mAP sees neither the scores' level nor the masks."""
-    worst = max(evaluation.checks, key=lambda check: check.severity)
-    is_far_worse = gate in ("max_drop", "min_agreement") and worst.loss * _POINTS_PER_LOSS > 100 * allowed
-    if worst.grade == "poor" and (is_far_worse or (worst.is_ruin and allowed < 0.5)):
+    poor = [check for check in evaluation.checks if check.grade == "poor" and not check.harm < allowed]
+    if poor and allowed <= 0.5:
+        worst = max(poor, key=lambda check: check.loss)
         yield f"{option(gate)} is met only by a figure that does not see the harm. {worst.evidence}"
+
+
+def _has_metric(evaluation: "Evaluation") -> bool:
+    return any(not each.outputs for each in evaluation.judgements)

@@ -80,7 +80,7 @@ def labelled(
     """Class labels go to the stream. Boxes, masks, and what the files state go to the rules."""
     stream = as_stream(data).for_model(model)
     stated, dataset = Stated.read(model.ir.metadata_props), stream.dataset
-    names = (dataset and dataset.names) or (stated and stated.names) or {}
+    names = (dataset and dataset.names) or (stated and stated.names) or _alphabet(model)
     rules = replace(rules, stated=stated, class_names=names)
     keypoints = _keypoint_values(stated, dataset)
     path = Path(labels) if isinstance(labels, str | os.PathLike) else None
@@ -107,6 +107,12 @@ def labelled(
     ):
         return stream, replace(rules, box_labels=YoloLabels(dataset.path, dataset.label_file, keypoints))
     return stream, rules
+
+
+def _alphabet(model: Model) -> dict[int, str]:
+    """RapidOCR's exports list their characters, one on each line. The blank comes before them, and a space after."""
+    characters = model.ir.metadata_props.get("character", "").splitlines()
+    return dict(enumerate([*characters, " "], start=1)) if characters else {}
 
 
 def _keypoint_values(stated: Stated | None, dataset: YoloDataset | None) -> int | None:

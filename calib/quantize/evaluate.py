@@ -116,8 +116,9 @@ def evaluate(
             for (outcome, candidate), evaluation in zip(opened, evaluations, strict=True)
         ]
     if sensitivity:
-        where = {"device": device, "threads": threads, "memory": memory}
-        ranked = rank_layers(loaded, named[0][1], stream, task=task, decode=decode, **where)  # type: ignore[arg-type]
+        ranked = rank_layers(
+            loaded, named[0][1], stream, simulate=simulate, task=task, decode=decode, device=chosen
+        )
         outcomes[0] = replace(outcomes[0], sensitivity=ranked.to_frame().to_dict("records"))
     for each in outcomes:
         if floats := [layer.name for layer in each.float_layers if each.precision != "fp16"]:
@@ -157,7 +158,7 @@ def _raced(outcomes: list[Outcome]) -> list[Outcome]:
     return [
         replace(
             each,
-            speed=f"{each.name} takes {each.latency_ms:.2f} ms, and {slowest.name} {slowest.latency_ms:.2f} ms: "
+            speed=f"It takes {each.latency_ms:.2f} ms, and {slowest.name} {slowest.latency_ms:.2f} ms: "
             f"{slowest.latency_ms / each.latency_ms:.2f} times as fast.",
         )
         if each.latency_ms and slowest.latency_ms and each is not slowest

@@ -46,6 +46,8 @@ class StepRow:
     loss: float
     kept: bool
     agreement: float | None = None
+    drop: float | None = None
+    samples: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"step": self.name} | {key: value for key, value in vars(self).items() if key != "name"}
@@ -150,14 +152,10 @@ class Outcome:
         }
 
     def _remedy(self, grade: str) -> str:
-        if self.kind == "engine":
-            return (
-                ""
-                if grade == GOOD
-                else "Compare it with its table or Q/DQ model, to see whether the build is at fault."
-            )
         if grade == GOOD:
-            return "Before you ship it, build an engine and evaluate that too."
+            return ""
+        if self.kind == "engine":
+            return "Compare it with its table or Q/DQ model, to see whether the build is at fault."
         if self.kind == "cache":
             return "Use calib run for a table that is measured and repaired, or calib tune for a Q/DQ model."
         more = f", with more layers in float ({option('max_float')}) if need be" if grade != FAIR else ""

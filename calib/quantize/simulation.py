@@ -49,36 +49,20 @@ def simulation(
     model: Model, given: Quantized, mode: str, name: str, feeds: Feeds | None = None
 ) -> Simulation:
     """The multiply-adds and the speed are worked out only with `feeds`, which give the sizes."""
-    if isinstance(given, QdqModel | onnx.ModelProto) or (not isinstance(given, Table) and _is_onnx(given)):
-        other = runnable(given) if isinstance(given, QdqModel) else load_model(given)
-        require_fit(model, other)
-        if model.has_qdq:
-            warn(
-                f"{model.name} has Q/DQ nodes, so it cannot be the float reference. Give the float model first."
-            )
-        quantized = model.with_graph(other.ir)
-        stripped, plan = read_qdq(quantized)
-        reasons = given.float_layers if isinstance(given, QdqModel) else plan.float_layers
-        return Simulation(quantized, "qdq", *_account(stripped, plan, reasons, feeds))
-    table = as_table(given)
-    require_fit(model, table)
-    prepared = prepare(Reference.on_generated_inputs(model, table))
-    if mode == "qdq":
-        plan = place(prepared.model, prepared.layers, table)
+    if quantized := _qdq_model(model, given):
+        (plain, plan), mode = read_qdq(quantized), "qdq"
     else:
-        plan = place_as_cache(prepared.model, find_layers(prepared.model.ir.graph), table)
-        for finding in check_head(table, prepared.model):
+        table = as_table(given)  # type: ignore[arg-type]
+        plain, plan, mode = planned(model, table, mode)
+        quantized = simulated(plain, plan)
+        for finding in check_head(table, plain) if mode == "cache" else ():
             warn(f"{name}: {finding.message} {finding.remedy}")
-    account = _account(prepared.model, plan, plan.float_layers, feeds)
-    return Simulation(simulated(prepared.model, plan), "qdq" if mode == "qdq" else "cache", *account)
-
-
-def _account(
-    model: Model, plan: Plan, reasons: Mapping[str, str], feeds: Feeds | None
-) -> tuple[list[LayerRow], str | None]:
-    costs = None if feeds is None else Costs(model, feeds)
+    costs = None if feeds is None else Costs(plain, feeds)
+    reasons = given.float_layers if isinstance(given, QdqModel) else plan.float_layers
     speed = costs.forecast(plan) if costs and plan.quantized_layers else None
-    return layer_rows(model, plan, reasons, costs), speed
+    return Simulation(
+        quantized, "qdq" if mode == "qdq" else "cache", layer_rows(plain, plan, reasons, costs), speed
+    )
 
 
 def layer_rows(model: Model, plan: Plan, reasons: Mapping[str, str], costs: Costs | None) -> list[LayerRow]:
@@ -94,18 +78,27 @@ def layer_rows(model: Model, plan: Plan, reasons: Mapping[str, str], costs: Cost
     ]
 
 
-def _is_onnx(path: PathLike) -> bool:
-    return str(path).endswith(".onnx") or is_onnx_file(path)
-
-
 def planned(model: Model, given: Quantized, mode: str) -> tuple[Model, Plan, str]:
     """A float model with the plan that `given` means for it, and whether that is a cache's or a Q/DQ model's."""
-    if isinstance(given, QdqModel | onnx.ModelProto) or (not isinstance(given, Table) and _is_onnx(given)):
-        other = runnable(given) if isinstance(given, QdqModel) else load_model(given)
-        require_fit(model, other)
-        return *read_qdq(model.with_graph(other.ir)), "qdq"
-    require_fit(model, table := as_table(given))
+    if quantized := _qdq_model(model, given):
+        return *read_qdq(quantized), "qdq"
+    require_fit(model, table := as_table(given))  # type: ignore[arg-type]
     prepared = prepare(Reference.on_generated_inputs(model, table))
     if mode == "qdq":
         return prepared.model, place(prepared.model, prepared.layers, table), mode
     return prepared.model, place_as_cache(prepared.model, find_layers(prepared.model.ir.graph), table), mode
+
+
+def _qdq_model(model: Model, given: Quantized) -> Model | None:
+    """None for a table. The result has the plugin references of `model`."""
+    if isinstance(given, Table):
+        return None
+    if not (
+        isinstance(given, QdqModel | onnx.ModelProto) or str(given).endswith(".onnx") or is_onnx_file(given)
+    ):
+        return None
+    other = runnable(given) if isinstance(given, QdqModel) else load_model(given)
+    require_fit(model, other)
+    if model.has_qdq:
+        warn(f"{model.name} has Q/DQ nodes, so it cannot be the float reference. Give the float model first.")
+    return model.with_graph(other.ir)

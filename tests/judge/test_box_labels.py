@@ -16,15 +16,15 @@ def labels_of(objects, ids, categories=None, folder=""):
     return coco.document({folder + name: (128, 128) for name, *_ in objects}, annotations, categories or ids)
 
 
-def evaluate(tmp_path, labels, preprocess="unit", table=FINE):
+def evaluate(tmp_path, labels, preprocess="unit", table=FINE, **gates):
     stream = calib.BatchStream(tmp_path / "images", preprocess=preprocess)
-    return calib.evaluate(detector(tmp_path / "m.onnx"), table, stream, labels=labels).to_dict()
+    return calib.evaluate(detector(tmp_path / "m.onnx"), table, stream, labels=labels, **gates).to_dict()
 
 
 @pytest.mark.parametrize(
     ("ids", "categories"),
-    [([1, 5, 90], None), ([0, 1, 2], None), ([1, 2, 3], [0, 1, 2, 3]), ([1, 2, 3], [3, 1, 2])],
-    ids=["gaps", "from 0", "a placeholder first", "unsorted"],
+    [([1, 5, 90], None), ([0, 1, 2], None), ([1, 2, 3], [0, 1, 2, 3]), ([1, 2, 3], [3, 1, 2]), ([7, 3, 5], None)],
+    ids=["gaps", "from 0", "a placeholder first", "unsorted", "in file order"],
 )
 def test_coco_categories_meet_the_models_classes(tmp_path, ids, categories):
     (tmp_path / "a.json").write_text(json.dumps(labels_of(paint(tmp_path), ids, categories)))
@@ -37,6 +37,8 @@ def test_coco_categories_meet_the_models_classes(tmp_path, ids, categories):
 
 def test_a_model_may_number_its_classes_by_id(tmp_path):
     objects = [each for each in paint(tmp_path) if each[1] == 2]
+    for other in set(tmp_path.glob("images/*")) - {tmp_path / "images" / name for name, *_ in objects}:
+        other.unlink()
     (tmp_path / "a.json").write_text(json.dumps(labels_of(objects, {2: 2}, [2])))
     assert evaluate(tmp_path, tmp_path / "a.json")["map_fp32"] == 1
 
@@ -59,7 +61,7 @@ def test_sizes_are_those_of_the_image_and_not_of_the_input(tmp_path):
 
     for labels, preprocess in ((tmp_path / "labels", "unit"), (tmp_path / "a.json", halved)):
         assert evaluate(tmp_path, labels, preprocess, BLIND)["per_size"] == [
-            {"size": size, "count": 12, "fp32": 1, "int8": 0} for size in ("small", "medium")
+            {"size": size, "name": f"{size} objects", "count": 12, "fp32": 1, "int8": 0} for size in ("small", "medium")
         ]
 
 
@@ -72,15 +74,15 @@ def test_sizes_are_those_of_the_image_and_not_of_the_input(tmp_path):
         (lambda labels: labels["annotations"][0].update(bbox=[float("nan"), 2, 3, 4]), r"the bbox \[nan, 2"),
         (lambda labels: labels["categories"].pop(), "the category 3 is not among"),
         (lambda labels: labels["images"][0].update(width=0), "has no size"),
-        (lambda labels: labels["images"].clear(), "labels for none of the images"),
-        (lambda labels: labels["annotations"].clear(), "finds nothing that is labelled"),
+        (lambda labels: labels["images"].clear(), "labels for 0 of 12 images"),
+        (lambda labels: labels["annotations"].clear(), "nothing that is labelled"),
     ],
 )
 def test_a_bad_coco_file_is_named_with_its_cause(tmp_path, spoil, message):
     spoil(labels := labels_of(paint(tmp_path), [1, 2, 3]))
     (tmp_path / "a.json").write_text(json.dumps(labels))
     with pytest.raises(calib.CalibError, match=message) as error:
-        evaluate(tmp_path, tmp_path / "a.json")
+        evaluate(tmp_path, tmp_path / "a.json", max_drop=0.01)
     assert "a.json" in str(error.value)
 
 

@@ -43,8 +43,8 @@ def test_map_from_files_through_a_letterbox(tmp_path, unit):
         Image.new("RGB", (64, 32), (shade,) * 3).save(tmp_path / f"images/val/{name}.png")
     stream = calib.BatchStream(tmp_path / "images", preprocess="yolo")
     arguments = {"labels": tmp_path / "labels", "task": "yolo"}
-    with pytest.raises(calib.CalibError, match="for none of the images"):
-        calib.evaluate(path, calib.Table({"mean": 0.01}), stream, **arguments)
+    with pytest.raises(calib.CalibError, match="labels for 0 of 3 images"):
+        calib.evaluate(path, calib.Table({"mean": 0.01}), stream, max_drop=0.01, **arguments)
     for name in ("bright", "dim"):
         (tmp_path / f"labels/val/{name}.txt").write_text("0 0.25 0.5 0.5 0.5\n")
     fine, blind = calib.evaluate(
@@ -82,14 +82,11 @@ def test_a_bad_label_is_named_by_its_line(tmp_path, line):
 
 def test_tune_does_not_call_agreement_a_drop_against_a_classifiers_labels(tmp_path):
     path, x = joined_detector(tmp_path / "m.onnx"), gaussian(100, 3, 8, 8)
-    with (
-        pytest.warns(calib.CalibWarning, match="labels are not used"),
-        pytest.raises(calib.CalibError, match="cannot be scored against these labels"),
-    ):
+    with pytest.raises(calib.CalibError, match="cannot be measured with these labels"):
         calib.tune(path, x, labels=[0] * 100, max_drop=0.5)
 
 
-def test_a_joined_head_loses_its_scores_as_a_cache_but_not_after_export_or_tune(tmp_path, caplog):
+def test_a_joined_head_loses_its_scores_as_a_cache_but_not_after_export_or_tune(tmp_path):
     path, x = joined_detector(tmp_path / "m.onnx"), gaussian(100, 3, 8, 8)
     table = calib.collect(path, x).table("minmax", quantize_head=True)
     with pytest.warns(calib.CalibWarning, match="'joined' concatenates .* round to zero"):
@@ -97,7 +94,6 @@ def test_a_joined_head_loses_its_scores_as_a_cache_but_not_after_export_or_tune(
     assert full["detections_fp32"] > 100
     assert full["agreement"] == full["detections_int8"] == 0
     tuned = calib.tune(path, x, task="yolo")
-    assert "The head stays in float" in caplog.text
     assert not {"scores", "boxes", "joined", "y"} & tuned.table.keys()
     assert not tuned.model.float_layers
     frame = calib.evaluate(

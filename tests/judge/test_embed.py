@@ -50,7 +50,7 @@ def test_figures_match_a_plain_computation(tmp_path):
         (1000, "y = Identity (b)", "N, 8", "classify"),
         (100, "y = Div (b, gain)", "N, 8", "classify"),
         (256, "y = Softmax (b)", "N, 8", "classify"),
-        (9, "y = Identity (b)", "N, 5, 8", "none"),
+        (9, "y = Identity (b)", "N, 5, 8", "positions"),
     ],
 )
 def test_auto_tells_an_embedding_from_class_scores(tmp_path, width, ending, shape, task):

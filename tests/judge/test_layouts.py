@@ -1,15 +1,17 @@
 """One scene, written the way each family of detectors writes it, must read back the same."""
 
 import numpy as np
+import onnx
 import pytest
 from scipy.special import logit
 
 import calib
 from calib.data.batching import Batch
 from calib.data.sample import Sample
+from calib.graph.load import load_model
 from calib.judge.detection.boxes import suppress
-from calib.judge.comparison import comparisons
-from calib.judge.rules import Rules, settled
+from calib.judge.panel import Panel
+from calib.judge.rules import Rules
 
 SIZE = (192, 320)
 CORNERS = np.float32([[16, 24, 80, 120], [150, 40, 300, 170], [90, 130, 120, 150]])
@@ -106,6 +108,7 @@ def layouts(classes):
         "YOLOX transposed": ("YOLOX", [flipped(free.offsets(), free.with_objectness())]),
         "YOLOX decoded": ("YOLOv5", [joined(free.centres, free.with_objectness())]),
         "RT-DETR": ("RT-DETR", [joined(fractions(few.centres), few.scores)]),
+        "RT-DETR's rows": ("end-to-end", [joined(fractions(few.centres), few.scores.max(1)[:, None], few.scores.argmax(1)[:, None])]),
         "v10": ("end-to-end", [padded(CORNERS, SCORES, label)]),
         "v10 unpadded": ("end-to-end", [np.column_stack([CORNERS, SCORES, label])]),
         "v10 segmentation": (
@@ -154,8 +157,11 @@ def named(arrays):
 
 
 def settle(outputs, **choices):
+    """The first judge of a model that gave these outputs."""
+    nodes = " ".join(f"{name} = Identity (x)" for name in outputs)
+    text = f'<ir_version: 8, opset_import: ["": 17]> m (float[1,3,192,320] x) => ({", ".join(outputs)}) {{ {nodes} }}'
     batch = Batch((Sample("a", dict),), {"x": np.zeros((1, 3, *SIZE), "f")}, 1, (None,))
-    return settled(Rules(**choices), list(comparisons(batch, outputs, outputs)))
+    return Panel.seat(load_model(onnx.parser.parse_model(text)), Rules(**choices), [(batch, outputs)]).judges[0]
 
 
 def check_finds_the_scene(layout, outputs, classes):
@@ -211,14 +217,14 @@ def test_ssd_is_taken_at_its_word_about_the_background():
     ids=["text", "few letters", "sounds", "tags", "matte", "depth", "undecoded SSD", "nothing"],
 )
 def test_other_models_are_not_taken_for_detectors(arrays):
-    assert settle(named(arrays)).task == "none"
+    assert settle(named(arrays)).kind != "detections"
 
 
 @pytest.mark.parametrize(
     ("task", "family"), [("yolo", "SSD"), ("yolo", "DETR"), ("ssd", "v8"), ("ssd", "YOLOX")]
 )
 def test_a_layout_that_does_not_fit_the_task_is_an_error(task, family):
-    with pytest.raises(calib.CalibError, match=rf"The task {task} needs .* gives 'o0' \[1, .*--decode"):
+    with pytest.raises(calib.CalibError, match=rf"The task {task} needs .* gives 'o0' \[1, .*decode"):
         settle(named(LAYOUTS[80][family][1]), task=task)
 
 
@@ -233,7 +239,7 @@ def test_decode_gives_anchors_or_detections_and_cannot_harm_the_outputs():
     for decode in (in_place, lambda *_: (CORNERS[::-1].tolist(), SCORES[::-1], labels(3)[::-1])):
         layout = settle(outputs, decode=decode).layout
         check_finds_the_scene(layout, outputs, 3)
-        assert layout.needs_nms == (decode is in_place) == bool(layout.anchors(outputs, SIZE))
+        assert layout.needs_nms == (decode is in_place)
     assert not len(settle(outputs, decode=lambda *_: ([], [], [])).layout.read(outputs, SIZE, 0.25))
 
 

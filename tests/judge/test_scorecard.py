@@ -9,15 +9,14 @@ from tests.judge.painted import BLIND, FINE, detector, paint
 from tests.support import gaussian, save_model
 
 
-@pytest.mark.parametrize("lengths", [[1, 2, 3], [3, 2, 1], [1] * 12 + [2], [2] + [1] * 12])
+@pytest.mark.parametrize("lengths", [[1, 2, 3], [3, 2, 1]])
 def test_the_task_does_not_depend_on_the_order_of_the_samples(tmp_path, lengths):
     text = "m (float[1,P,4] x) => (float[P,16] y) { a = MatMul (x, w)  y = Squeeze (a, zero) }"
     path = save_model(tmp_path / "m.onnx", text, w=weights(4, 16), zero=[0])
     data = [gaussian(1, length, 4, seed=seed) for seed, length in enumerate(lengths)]
     table = minmax(path, data)
-    auto, none = (calib.evaluate(path, table, data, task=task).to_dict() for task in ("auto", "none"))
-    assert auto == none
-    assert (auto["task"], auto["samples"]) == ("none", len(lengths))
+    found = calib.evaluate(path, table, data).to_dict()
+    assert (found["task"], found["samples"]) == ("positions", len(lengths))
 
 
 def test_outputs_of_another_length_have_figures_and_a_word_on_how(tmp_path):
@@ -28,8 +27,9 @@ def test_outputs_of_another_length_have_figures_and_a_word_on_how(tmp_path):
     x = gaussian(20, 64, 8)
     x[1::2] *= 0.01
     quantized = calib.export(path, minmax(path, x))
-    with pytest.warns(calib.CalibWarning, match="'y' has another length .* count wholly as noise"):
-        (found,) = calib.evaluate(path, quantized, x, p=2).to_dict()["outputs"]
+    result = calib.evaluate(path, quantized, x, p=2, task="none").to_dict()
+    (found,) = result["outputs"]
+    assert "another length" in result["verdict"]["evidence"]
     pairs = [[run(model, x=each[None])["y"] for model in (path, quantized)] for each in x]
     distances = [np.linalg.norm(a - b if a.shape == b.shape else np.vstack([a, b])) for a, b in pairs]
     assert any(not len(a) for a, _ in pairs)

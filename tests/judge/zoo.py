@@ -119,7 +119,9 @@ KINDS = {
     "probabilities": lambda folder: perceptron(folder, 2 * centred(16, 10), ending="y = Softmax (z)"),
     "positions": lambda folder: perceptron(folder, 3 * centred(16, 20), shape=(12, 8)),
     "pixels": lambda folder: convolution(
-        folder, [[-9, -9, -9], *(9 * np.eye(3) - 3)], "y = Softmax <axis = 1> (z)"
+        folder,
+        [[0, 0, 0], *(12 * np.eye(3) - 4)],
+        "b = Constant <value = float[4,1,1] {2, 0, 0, 0}> ()  s = Add (z, b)  y = Softmax <axis = 1> (s)",
     ),
     "embeddings": lambda folder: perceptron(folder, gaussian(16, 128), 3),
     "numbers": lambda folder: perceptron(

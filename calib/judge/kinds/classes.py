@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -164,7 +164,7 @@ class Scores(Judge):
         # Two answers of thirteen may change in a good model.
         is_enough = rows >= _FEW_SAMPLES or share_interval(agreed, rows)[1] < 0.95
         changes = f"It changes {1 - agreed / rows:.1%} of the float model's {answers}"
-        noise = f"{changes}, and less their offset its scores have an SQNR of {decibels(ratio):.1f} dB."
+        noise = f"{changes}, and the SQNR in what differs between samples is {decibels(ratio):.1f} dB."
         checks = [
             Check(
                 shift / weight,
@@ -175,9 +175,12 @@ class Scores(Judge):
             Check(ratio, self._noise_limits, noise, is_enough),
         ]
         sqnr = decibels(ratio_of(self._sums["noise"], self._sums["signal"]))
+        agreement = Figure.share("agreement", title, agreed, rows)
         figures = [
             Figure("sqnr_db", "Logit SQNR", sqnr, "decibels"),
-            Figure.share("agreement", title, agreed, rows),
+            Figure("varying_sqnr_db", "SQNR of what differs", decibels(ratio), "decibels"),
+            # The positions of one sample are not independent, so they have no interval.
+            agreement if rows == len(self._shifts) else replace(agreement, interval=None),
             Figure("probability_shift", "Probability shifted", shift),
         ]
         return checks, figures

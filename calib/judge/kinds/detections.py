@@ -223,11 +223,22 @@ class Detections(Judge):
                 "score_shift", "Mean shift in score", sums["shift"] / sums["kept"] if sums["kept"] else None
             ),
         ]
+        figures.append(
+            Figure("drift", "Drift of scores and boxes", ratio_of(*self._drift) if sums["fp32"] else None)
+        )
         checks, blank = list(self._checks()), None
         if self.carried and self._extra_errors:
             error = float(np.mean(self._extra_errors))
             figures.append(Figure(self.carried.key, self.carried.title, 1 - error))
             checks.append(Check(error, self.carried.limits, f"{self.carried.title} is {1 - error:.1%}."))
+            ruined = float(np.mean(np.greater(self._extra_errors, 0.5)))
+            checks.append(
+                Check(
+                    ruined,
+                    _OUTRIGHT,
+                    f"{self.carried.title} is under 50% for {ruined:.1%} of the detections.",
+                )
+            )
         if not sums["fp32"]:
             checks = [Check(ratio, NOISE, f"The SQNR is {decibels(ratio):.1f} dB.")]
             blank = f"The float model finds nothing in these samples, with its outputs read as {self.layout.name}."
@@ -261,9 +272,7 @@ class Detections(Judge):
                 count / before, limits, text, share_interval(min(count, before), before)[0] > limits.good
             )
         drift = ratio_of(*self._drift)
-        yield Check(
-            drift, _DRIFT, f"{keeps}, and its scores and boxes have an SQNR of {decibels(drift):.1f} dB."
-        )
+        yield Check(drift, _DRIFT, f"{keeps}, and its scores and boxes drift by {drift:.1%}.")
 
     def _by_map(self, detailed: bool) -> Judgement:
         """Against the labels if they fit, and otherwise against the float model's confident detections."""

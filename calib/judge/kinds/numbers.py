@@ -44,6 +44,7 @@ class Numbers(Judge):
     usual: Spread
     kind = "numbers"
     _spread: Spread = field(init=False, default_factory=Spread)
+    _unpaired: int = field(init=False, default=0)
 
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:
         noise, signal = self.usual.energies(*self._rows(pair))
@@ -56,6 +57,7 @@ class Numbers(Judge):
     def add(self, pair: Pair) -> float:
         fp32, quantized = self._rows(pair)
         self._spread.add(fp32, quantized)
+        self._unpaired += pair.fp32[self.outputs[0]].size != pair.quantized[self.outputs[0]].size
         return energy(quantized - fp32) / max(1, fp32.size)
 
     def change(self, pair: Pair) -> Change:
@@ -73,6 +75,10 @@ class Numbers(Judge):
             if channels[-1 - spared] > ratio:
                 ratio, where = float(channels[-1 - spared]), " in its weaker channels"
         evidence = f"Less its offset, '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB{where}."
+        if self._unpaired:
+            evidence += (
+                f" In {counted(self._unpaired, 'sample')} it has another length, and counts wholly as noise."
+            )
         return Judgement([Check(ratio, NOISE, evidence)], [figure])
 
     def _rows(self, pair: Pair) -> list[np.ndarray]:

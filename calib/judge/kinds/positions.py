@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.special import logsumexp
 
 from calib.data.resize import Geometry
 from calib.errors import CalibError
+from calib.judge.intervals import share_interval
 from calib.judge.judge import (
     Accuracy,
     Breakdown,
@@ -31,6 +33,7 @@ from calib.text import counted
 
 # The relative rise in perplexity.
 _PERPLEXITY = Limits(0.05, 0.15)
+_SHIFT_PER_STEP, _TRANSCRIPTS = Limits(0.004, 0.015), Limits(0.08, 0.2)
 _POSITIONS_SHOWN = 200
 # Masks mark the pixels that have no label with this, as in Pascal VOC and Cityscapes.
 _IGNORED = 255
@@ -40,7 +43,8 @@ def positions(hearing: Hearing) -> Iterator[Judge]:
     rules = hearing.rules
     for name in hearing.outputs if rules.task in ("auto", "classify") else ():
         arrays = hearing.arrays(name)
-        if arrays[0].ndim < 2 or (axis := _class_axis(arrays[0], hearing.examples[0])) is None:
+        largest = max(arrays, key=np.size)
+        if largest.ndim < 2 or (axis := _class_axis(largest, hearing.examples[0])) is None:
             continue
         is_decoder = _predicts_the_text(hearing, name)
         is_stated = (
@@ -49,7 +53,8 @@ def positions(hearing: Hearing) -> Iterator[Judge]:
         reading = Reading.of(hearing, name, axis, is_stated=is_stated)
         # Hidden states and feature maps are far commoner than scores for so many classes.
         if reading and (reading.is_sure or arrays[0].shape[axis] not in USUAL_WIDTHS):
-            yield (Pixels if arrays[0].ndim == 4 else NextTokens if is_decoder else Steps).seated(
+            kind = Pixels if arrays[0].ndim == 4 else NextTokens if is_decoder else Steps
+            yield (Transcripts if kind is Steps and _is_ctc(hearing, arrays, reading) else kind).seated(
                 hearing, name, reading
             )
 
@@ -61,8 +66,12 @@ class Steps(Scores):
     noun = "position"
 
     def add(self, pair: Pair) -> float:
-        fp32, _ = self._tally(pair)
-        return self._shifts[-1] / max(1, len(fp32))
+        fp32, quantized = self._tally(pair)
+        self._note(pair, fp32, quantized)
+        return float(np.not_equal(*self._answers_in(pair, fp32, quantized)).sum() / max(1, len(fp32)))
+
+    def _note(self, pair: Pair, fp32: np.ndarray, quantized: np.ndarray) -> None:
+        """Tally the field's own figure."""
 
     def change(self, pair: Pair) -> Change:
         before, after = self._answers_in(pair, *self._rows(pair))
@@ -78,17 +87,48 @@ class Steps(Scores):
 
 
 @dataclass
+class Transcripts(Steps):
+    """OCR or speech with a CTC head, whose class 0 is the blank. One wrong character spoils a whole line."""
+
+    noun = "step"
+    limits = _SHIFT_PER_STEP
+
+    def add(self, pair: Pair) -> float:
+        super().add(pair)
+        before, after = self._texts(pair)
+        self._sums.update(alike=before == after)
+        return self._shifts[-1] * (before != after)
+
+    def change(self, pair: Pair) -> Change:
+        before, after = (
+            [self.rules.class_names.get(n, f"[{n}]") for n in each] for each in self._texts(pair)
+        )
+        return Change(pair.sample, f"'{''.join(before)}' becomes '{''.join(after)}'")
+
+    def judgement(self, detailed: bool) -> Judgement:
+        checks, figures = self._against_float("Steps kept", "steps")
+        alike, total = self._sums["alike"], len(self._shifts)
+        kept = Figure.share("agreement", "Transcripts kept", alike, total)
+        evidence = f"It changes {total - alike:,} of the float model's {counted(total, 'transcript')}."
+        is_sure = 1 - share_interval(alike, total)[1] > _TRANSCRIPTS.good
+        figures = [kept if each.key == kept.key else each for each in figures]
+        return Judgement([Check(1 - alike / total, _TRANSCRIPTS, evidence, is_sure), *checks], figures)
+
+    def _texts(self, pair: Pair) -> list[list[int]]:
+        answers = self._answers_in(pair, *self._rows(pair))
+        return [[number for number, _ in groupby(each.tolist()) if number] for each in answers]
+
+
+@dataclass
 class NextTokens(Steps):
     """A language model, whose text is its own label."""
 
     noun = "next token"
     _surprise: np.ndarray = field(init=False, default_factory=lambda: np.zeros(3))
 
-    def add(self, pair: Pair) -> float:
-        both = self._tally(pair)
-        if (ids := _token_ids(pair, both[0])) is not None and not self.reading.are_probabilities:
-            self._surprise += [*(_surprises(each, ids).sum() for each in both), len(ids) - 1]
-        return self._shifts[-1] / max(1, len(both[0]))
+    def _note(self, pair: Pair, fp32: np.ndarray, quantized: np.ndarray) -> None:
+        if (ids := _token_ids(pair, fp32)) is not None and not self.reading.are_probabilities:
+            self._surprise += [_surprises(fp32, ids).sum(), _surprises(quantized, ids).sum(), len(ids) - 1]
 
     def judgement(self, detailed: bool) -> Judgement:
         judgement = super().judgement(detailed)
@@ -110,7 +150,7 @@ class Pixels(Steps):
     # By class and model: the pixels that are labelled so, those that it answers so, and those that are both.
     _pixels: Counter[tuple[str, int, int]] = field(init=False, default_factory=Counter)
 
-    def add(self, pair: Pair) -> float:
+    def _note(self, pair: Pair, fp32: np.ndarray, quantized: np.ndarray) -> None:
         if self.rules.mask_folder and (truth := _mask(self.rules.mask_folder, pair.sample.name)) is not None:
             self._sums.update(masks=1)
             for side, answers in enumerate(self._maps(pair)):
@@ -123,12 +163,11 @@ class Pixels(Steps):
                 ):
                     for number, count in zip(*np.unique(classes[counts], return_counts=True), strict=True):
                         self._pixels[key, side, int(number)] += int(count)
-        return super().add(pair)
 
     def change(self, pair: Pair) -> Change:
         before, after = self._maps(pair)
         if not (changed := before != after).any():
-            return Change(pair.sample, "No pixel changes its class", maps=(before, after))
+            return Change(pair.sample, "The scores are NaN")
         swaps, counts = np.unique(np.stack([before[changed], after[changed]]), axis=1, return_counts=True)
         old, new = map(self._name, swaps[:, counts.argmax()].tolist())
         text = f"{changed.mean():.1%} of the pixels change, most often from {old} to {new}"
@@ -183,6 +222,17 @@ def _class_axis(array: np.ndarray, example: Pair) -> int | None:
     planes = {1: array.shape[2:], 3: array.shape[1:3]}
     fitting = [axis for axis, (h, w) in planes.items() if abs(h * width - w * height) <= max(height, width)]
     return min(fitting, key=lambda axis: array.shape[axis], default=None)
+
+
+def _is_ctc(hearing: Hearing, arrays: Sequence[np.ndarray], reading: Reading) -> bool:
+    """Whether most steps are blank, in a model that reads a picture or a sound. A tagger's class 0 is as common."""
+    answers = np.concatenate([each.argmax(-1).ravel() for each in arrays])
+    reads_tokens = any(
+        each.dtype.kind in "iu" for each in hearing.examples[0].feeds.values() if each.size > 2
+    )
+    return (
+        reading.is_sure and not reads_tokens and arrays[0].shape[-1] > 10 and 0.4 < np.mean(answers == 0) < 1
+    )
 
 
 def _predicts_the_text(hearing: Hearing, name: str) -> bool:
