@@ -70,8 +70,11 @@ def test_each_candidate_has_its_own_verdict_gates_and_figures(report):
     assert page.locator(".verdict.good .missed").count() == 0
     assert "0.01" in page.inner_text("#status")
     assert figure_row(page, "mAP 50-95") == ["100.0%", f"{blind['map_int8']:.1%}", f"{fine['map_int8']:.1%}"]
-    details = page.locator(":is(.gallery, .listing) h2").all_text_contents()
-    assert {title.partition(":")[0] for title in details} == {"blind", "fine"}
+    for titles, owners in (
+        (".gallery h2", ["blind"]),
+        ("[id^=sensitivity] h2", [each["name"] for each in found["results"] if "sensitivity" in each]),
+    ):
+        assert [title.partition(":")[0] for title in page.locator(titles).all_text_contents()] == owners != []
     check_legends(page)
     check_fits_a_phone(page)
     assert page.locator("#figures table").bounding_box()["width"] <= 390
