@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 
 from calib.audit.formatting import factor
-from calib.audit.names import is_builder_made, is_numbered, natural_key, without_numbers
+from calib.audit.names import is_numbered, natural_key, without_numbers
 from calib.audit.summary import defect
+from calib.graph.outline import is_builder_made
 from calib.table.scale import is_usable
 
 # Many unrelated tensors share a scale such as Relu6's, so a larger group of equal scales proves nothing.

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from calib.errors import CalibError, did_you_mean
-from calib.graph.outline import is_builder_made as is_builder_made
 
 _DIGITS = re.compile(r"[0-9]+")
 _INPUT = re.compile(

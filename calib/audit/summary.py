@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from calib.audit.names import is_builder_made
+from calib.graph.outline import is_builder_made
 from calib.table.header import parse_header
 from calib.table.scale import SMALLEST_NORMAL, is_usable, range_of
 from calib.table.table import Table, origin_of

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from calib.audit.changes import Change, Rename, broken_value, is_within, renamed_names
 from calib.audit.context import Context
 from calib.audit.formatting import decimal, factor, percent
-from calib.audit.names import is_builder_made, looks_like_input
+from calib.audit.names import looks_like_input
 from calib.audit.summary import defect
 from calib.errors import option
+from calib.graph.outline import is_builder_made
 from calib.table.scale import LEVELS, is_usable, range_of
 from calib.table.table import Table
 from calib.text import counted, some
