@@ -25,6 +25,8 @@ SAFE_METHOD = "mse"
 _HEAT_SAMPLES, _FINALISTS, _HEAT_MARGIN = 16, 2, 1.25
 # What is only just good on the samples that chose it is seldom good on others.
 _AIM = 0.8
+# A start this far within good has nothing to gain from the steps that only change activations.
+_IMPERCEPTIBLE = 0.15
 # Where no float layers are enough, the last ones are not worth their time unless the loss is this much higher without.
 _WORTHWHILE = 1.25
 # Equalization amplifies channels under a Clip, whose bound a rare value may then meet.
@@ -69,14 +71,24 @@ class Search:
 
     def best(self, tables: Mapping[str, Mapping[str, float]], then: Sequence[Step] = ()) -> Trial:
         """The best that the methods' `tables` lead to, and `then` some steps of the caller's."""
-        unfinished = self._through(self._best_method(tables), self._target.steps)
+        unfinished = self._best_method(tables)
+        if self._goal.is_a_budget or unfinished.loss > _IMPERCEPTIBLE or not self._is_enough(unfinished):
+            unfinished = self._through(unfinished, self._target.steps)
         return self._through(self._with_float_layers(unfinished), then)
 
     def steps(self, result: Trial) -> list[StepRow]:
         """All that was tried on the way to `result`."""
         kept = [trial.score for trial in result.lineage]
         return [
-            StepRow(name, found.sqnr_db, found.loss, any(score is each for each in kept), found.agreement)
+            StepRow(
+                name,
+                found.sqnr_db,
+                found.loss,
+                any(score is each for each in kept),
+                found.agreement,
+                found.drop_against_float if found.drop is None else found.drop,
+                found.samples,
+            )
             for name, score in self._tried
             for found in [score.evaluation]
         ]
@@ -101,7 +113,9 @@ class Search:
     def _through(self, current: Trial, steps: Sequence[Step]) -> Trial:
         context = self._context
         for step in steps:
-            if context.data.samples < step.fewest_samples or (step.is_repair and self._is_enough(current)):
+            if context.data.samples < step.fewest_samples or (
+                step.is_repair and not self._goal.max_float and self._is_enough(current)
+            ):
                 continue
             begin_stage(step.name)
             proposal = step.propose(current.candidate, context)
