@@ -94,9 +94,9 @@ def find_head(tensors: Sequence[Tensor]) -> list[str]:
 
     Boxes run to hundreds of pixels and scores to 1, so under one INT8 scale every score rounds to zero.
     """
-    tail, integers = _tail(tensors), _integers(tensors)
+    tail = _tail(tensors)
     # Class numbers, as RT-DETR joins them to its scores, drown those just as boxes in pixels do.
-    holds = dict.fromkeys(integers, _Holds.DECODED)
+    holds = dict.fromkeys(_integers(tensors), _Holds.DECODED)
     joints, decodings = set(), set()
     for tensor in tail:
         parts = [holds.get(name, _Holds.RAW) for name in tensor.inputs]
@@ -121,8 +121,7 @@ def find_head(tensors: Sequence[Tensor]) -> list[str]:
     for tensor in reversed(tail):
         if tensor.name in after:
             after.update(tensor.inputs)
-    head = after & {*integers, *(tensor.name for tensor in tail)}
-    return [tensor.name for tensor in tensors if tensor.name in head]
+    return [tensor.name for tensor in tail if tensor.name in after]
 
 
 def _integers(tensors: Sequence[Tensor]) -> set[str]:

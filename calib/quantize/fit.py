@@ -57,7 +57,7 @@ def check_table_fits(table: Table, model: Model) -> Iterator[Finding]:
             f"{source} belongs to another model than {model.name}: the float model that was stripped of Q/DQ nodes "
             "and written with it, whose weights and ranges differ."
         )
-        yield Finding("other-model", "error", None, message, "Give that model, which `--float-model` named.")
+        yield Finding("other-model", "error", None, message, "Give that model instead.")
     elif not known or len(strays) > max(1, _MOST_STRAYS * (known + len(strays))):
         message = f"{source} belongs to another model: {model.name} has no {some(strays or builder_made, 3)}."
         yield Finding("other-model", "error", None, message, _CALIBRATE)

@@ -56,7 +56,7 @@ def test_a_cached_model_is_the_model_that_was_uploaded(plain, blob):
         onnx.numpy_helper.to_array(each) for each in onnx.load(plain.with_name("q.onnx")).graph.initializer
     ]
     assert any(np.array_equal(each, gaussian(4)) for each in weights)
-    with pytest.raises(CalibError, match="is also an input"):
+    with pytest.raises(CalibError, match="overwritten"):
         calib.export(path, table, path.with_name("m.data"))
 
 

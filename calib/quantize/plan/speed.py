@@ -39,6 +39,8 @@ _SOFTMAX_PER_SCORE = 2.0
 
 # Costs up to the first are a likely gain, and those beyond the second are none.
 _FASTER, _NO_FASTER = 0.8, 0.92
+# Where launches take this share of the time, all that could be saved is a kernel at the output.
+_ONLY_LAUNCHES = 0.9
 # With this share of FP16's time in attention, public reports of INT8 engines are mostly ties and losses.
 _ATTENTION_RULES = 0.3
 
@@ -126,12 +128,13 @@ class Costs:
         ]
         if estimate.unfused:
             reasons.append(f"it adds {counted(estimate.unfused, 'unfused kernel')}")
-        if estimate.cost > _FASTER and self._launches > 0.5:
+        is_tiny = self._launch_share > _ONLY_LAUNCHES
+        if is_tiny or (estimate.cost > _FASTER and self._launch_share > 0.5):
             reasons.append("most of its kernels are too small to gain")
         if estimate.attention_share >= _ATTENTION_RULES:
             outlook = "is unlikely to be faster"
             reasons = ["much of the time goes to attention, which FP16 already fuses"]
-        elif estimate.cost > _NO_FASTER:
+        elif is_tiny or estimate.cost > _NO_FASTER:
             outlook = "is unlikely to be faster"
         elif self._is_transformer:
             outlook = "may well be no faster"
@@ -157,9 +160,11 @@ class Costs:
         self._kernels = [self._work(kernel, sum(map(counts.__getitem__, kernel.nodes))) for kernel in kernels]
         # An FP16 engine would be built from the model as it was before smoothing.
         plain = [each for each in self._kernels if each.role is not Role.GAINS]
-        self._baseline = self._time(plain, (), Plan({}))[0] or 1
+        time, reformats, _ = self._time(plain, (), Plan({}))
+        self._baseline = time or 1
         self._attention = sum(self._own_time(each, False) for each in plain if each.block)
-        self._launches = sum(each.role is not Role.VIEW for each in plain) * _LAUNCH / self._baseline
+        launches = reformats + sum(each.role is not Role.VIEW for each in plain)
+        self._launch_share = launches * _LAUNCH / self._baseline
 
     def _work(self, kernel: Kernel, multiply_adds: int) -> _Work:
         first = kernel.nodes[0]

@@ -146,3 +146,9 @@ def test_int8_is_advised_against_where_attention_rules(tmp_path):
     assert "unlikely to be faster" in long.forecast(plan_of(model))
     assert "attention" in long.forecast(plan_of(model))
     assert "attention" not in short.forecast(plan_of(model))
+
+
+def test_no_gain_is_promised_for_a_tiny_model(tmp_path):
+    text = "m (float[1,4] x) => (float[1,4] y) { y = MatMul (x, w) }"
+    model = load_model(save_model(tmp_path / "m.onnx", text, w=np.eye(4, dtype="f")))
+    assert "unlikely" in Costs(model).forecast(plan_of(model))
