@@ -197,6 +197,7 @@ def test_work_is_split_to_fit_in_memory(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples(tmp_path):
     path = save_model(tmp_path / "m.onnx", "g (float[N, 100000] x) => (float[N, 100000] y) { y = Sin(x) }")
     script = f"""
@@ -242,13 +243,26 @@ def test_an_error_in_the_users_generator_is_theirs_to_see(model, samples):
         ("yunet_n_dynamic", ["--preset", "raw", "--bgr", "--size", "160x192"], 116),
     ],
 )
+@pytest.mark.slow
 def test_real_detectors(data, cli, tmp_path, name, flags, tensors):
     images, out = data / "coco128", tmp_path / "t"
-    result = cli("run", data / f"models/{name}.onnx", images, *flags, "-o", out, "--format", "json")
+    result = cli(
+        "run",
+        data / f"models/{name}.onnx",
+        images,
+        *flags,
+        "--method",
+        "entropy",
+        "-o",
+        out,
+        "--format",
+        "json",
+    )
     assert {"samples": 128, "tensors": tensors}.items() <= json.loads(result.out).items()
     assert min(calib.Table.read(out).values()) > 0
 
 
+@pytest.mark.slow
 def test_resnet18_gives_one_table_on_any_number_of_threads(data, resnet18):
     stream = calib.BatchStream(data / "imagenet_calib", preprocess="imagenet", samples=12)
     one, three = (calib.collect(resnet18, stream, threads=threads).table() for threads in (1, 3))
@@ -256,10 +270,9 @@ def test_resnet18_gives_one_table_on_any_number_of_threads(data, resnet18):
     assert one.to_bytes() == three.to_bytes()
 
 
-def test_a_tuple_is_one_array_an_input_and_a_second_sample_is_not_taken_for_labels(model, samples):
+def test_a_tuple_is_one_array_an_input_and_then_whatever_else_the_loader_gives(model, samples):
     assert calib.collect(model, [(samples,), [samples]]).samples == 12
-    with pytest.raises(CalibError, match="Stack samples into one array"):
-        calib.collect(model, [(samples, samples)])
+    assert calib.collect(model, [(samples, samples * 9)]).halves == calib.collect(model, samples).halves
 
 
 def test_data_that_no_input_takes_is_named(model, samples):
@@ -272,6 +285,7 @@ def test_a_checkpoint_never_replaces_the_model(model, samples):
         calib.collect(model, samples, checkpoint=model)
 
 
+@pytest.mark.slow
 def test_a_module_is_counted_from_its_loader():
     torch = pytest.importorskip("torch")
     pairs = torch.utils.data.TensorDataset(torch.from_numpy(gaussian(6, 4)), torch.arange(6))

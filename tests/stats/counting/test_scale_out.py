@@ -18,6 +18,7 @@ from calib import CalibError, CalibWarning
 from tests.support import gaussian, missing, save_model
 
 DEMO = calib.demo()
+ENTROPY = ("--method", "entropy")
 ROOT = Path(calib.__file__).parent.parent
 # Slow enough to be caught in the act.
 PREPROCESS = """
@@ -54,9 +55,9 @@ def test_shards_from_the_command_line(cli, whole, tmp_path):
     run = ("run", DEMO.model, DEMO.images, "--preset", "unit", "--samples", 200)
     for index in range(2):
         assert cli(*run, "--shard", f"{index}/2", "--stats", tmp_path / f"{index}.npz").code == 0
-    assert "missing (1/2)" in cli("table", tmp_path / "0.npz", "-o", tmp_path / "t").err
+    assert "missing (1/2)" in cli("table", tmp_path / "0.npz", *ENTROPY, "-o", tmp_path / "t").err
     assert cli("merge", tmp_path / "1.npz", tmp_path / "0.npz", "-o", tmp_path / "all.npz").err == ""
-    assert "missing" not in cli("table", tmp_path / "all.npz", "-o", tmp_path / "t").err
+    assert "missing" not in cli("table", tmp_path / "all.npz", *ENTROPY, "-o", tmp_path / "t").err
     assert (tmp_path / "t").read_bytes() == whole.table().to_bytes()
 
 
@@ -110,10 +111,11 @@ def test_separate_data_sets_merge(whole):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_run_stopped_at_a_random_moment_resumes(cli, whole, tmp_path, stop):
     (tmp_path / "slow.py").write_text(PREPROCESS)
     table, checkpoint = tmp_path / "t", tmp_path / "t.checkpoint"
-    table.write_text("the old table")
+    table.write_text("TRT-8601-EntropyCalibration2\nold: 3c010a14\n")
     run = [
         "run",
         DEMO.model,
@@ -122,6 +124,7 @@ def test_a_run_stopped_at_a_random_moment_resumes(cli, whole, tmp_path, stop):
         f"{tmp_path}/slow.py:unit",
         "--samples",
         "200",
+        *ENTROPY,
         "-o",
         table,
     ]
@@ -133,7 +136,7 @@ def test_a_run_stopped_at_a_random_moment_resumes(cli, whole, tmp_path, stop):
         time.sleep(random.random())
         process.send_signal(stop)
     assert process.returncode == (-stop if stop == signal.SIGKILL else 130)
-    assert table.read_text() == "the old table"
+    assert list(calib.Table.read(table)) == ["old"]
     assert 0 < calib.Statistics.read(checkpoint).samples < 200
 
     assert "differs in its data" in cli(*run, "--resume", "--samples", 300).err
@@ -143,6 +146,7 @@ def test_a_run_stopped_at_a_random_moment_resumes(cli, whole, tmp_path, stop):
 
 
 @pytest.mark.parametrize("match_tensorrt", [False, True])
+@pytest.mark.slow
 def test_a_generator_resumes_only_on_the_same_data(tmp_path, match_tensorrt):
     def batches(seed=0, fail_at=None):
         for number in range(8):
@@ -172,6 +176,7 @@ def test_a_run_resumes_after_the_bad_file_is_replaced(tmp_path):
     assert resumed.histograms["image"].counts.tolist() == [784] * 4
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_an_idle_pipe_saves_what_has_come(tmp_path):
     frames = DEMO.images.read_bytes()
     command = [
@@ -183,6 +188,7 @@ def test_ctrl_c_on_an_idle_pipe_saves_what_has_come(tmp_path):
         "-",
         "--preset",
         "unit",
+        *ENTROPY,
         "-o",
         tmp_path / "t",
     ]
@@ -210,6 +216,7 @@ def distributed():
     return distributed
 
 
+@pytest.mark.slow
 def test_dask_with_a_worker_killed_midway(distributed, whole, tmp_path):
     marker = tmp_path / "killed"
 
@@ -232,10 +239,11 @@ def test_dask_with_a_worker_killed_midway(distributed, whole, tmp_path):
             calib.collect(DEMO.model, stream(preprocess=lambda _: 1 / 0), scheduler=cluster.scheduler_address)
     assert int(marker.read_text()) != os.getpid()
     assert "DECODED" not in os.environ
-    assert (found.samples, found.halves) == (200, whole.halves)
+    assert (found.samples, found.halves, found.extremes) == (200, whole.halves, whole.extremes)
     assert found.table().to_bytes() == whole.table().to_bytes()
 
 
+@pytest.mark.slow
 def test_a_local_cluster_stops_on_ctrl_c_and_resumes(distributed, whole, tmp_path):
     (tmp_path / "slow.py").write_text(PREPROCESS)
     run = ["run", DEMO.model, DEMO.images, "--preprocess", f"{tmp_path}/slow.py:unit", "--samples", "200"]
@@ -244,6 +252,7 @@ def test_a_local_cluster_stops_on_ctrl_c_and_resumes(distributed, whole, tmp_pat
         "-m",
         "calib",
         *run,
+        *ENTROPY,
         "-o",
         tmp_path / "t",
         "--scheduler",

@@ -9,6 +9,7 @@ import calib
 from tests.support import save_model
 
 
+@pytest.mark.slow
 def test_lenet_gets_tensorrts_scales(data, cli, tmp_path):
     folder, out = data / "tensorrt_truth/lenet_mnist", tmp_path / "lenet.cache"
     listed = (folder / "list.txt", "--datadir", folder / "images", "--preset", "unit", "--batch-size", 50)
