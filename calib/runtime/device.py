@@ -1,6 +1,5 @@
 """A device: where forward passes run, with the threads that feed it and the memory that it may hold."""
 
-import math
 import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -70,16 +69,6 @@ class Device:
         pairs = zip(factors, rows, strict=True)
         with blas_threads(self.threads):
             return np.array([cho_solve((lower.T, False), x.T, check_finite=False).T for lower, x in pairs])
-
-    def minkowski(self, a: NDArray[Any], b: NDArray[Any], p: float) -> NDArray[np.float64]:
-        """The distance between each pair of samples along axis 0."""
-        gaps = np.abs(np.subtract(a, b, dtype=np.float64)).reshape(len(a), math.prod(a.shape[1:]))
-        # In units of the largest gap, so that a large p neither overflows nor underflows.
-        largest = gaps.max(axis=1, initial=0)
-        if math.isinf(p):
-            return largest
-        units = np.where((largest > 0) & np.isfinite(largest), largest, 1)
-        return units * ((gaps / units[:, np.newaxis]) ** p).sum(axis=1) ** (1 / p)
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Results in order. It works only a little ahead, so memory does not grow with the items."""
