@@ -23,7 +23,13 @@ def evaluate(tmp_path, labels, preprocess="unit", table=FINE, **gates):
 
 @pytest.mark.parametrize(
     ("ids", "categories"),
-    [([1, 5, 90], None), ([0, 1, 2], None), ([1, 2, 3], [0, 1, 2, 3]), ([1, 2, 3], [3, 1, 2]), ([7, 3, 5], None)],
+    [
+        ([1, 5, 90], None),
+        ([0, 1, 2], None),
+        ([1, 2, 3], [0, 1, 2, 3]),
+        ([1, 2, 3], [3, 1, 2]),
+        ([7, 3, 5], None),
+    ],
     ids=["gaps", "from 0", "a placeholder first", "unsorted", "in file order"],
 )
 def test_coco_categories_meet_the_models_classes(tmp_path, ids, categories):
@@ -61,7 +67,8 @@ def test_sizes_are_those_of_the_image_and_not_of_the_input(tmp_path):
 
     for labels, preprocess in ((tmp_path / "labels", "unit"), (tmp_path / "a.json", halved)):
         assert evaluate(tmp_path, labels, preprocess, BLIND)["per_size"] == [
-            {"size": size, "name": f"{size} objects", "count": 12, "fp32": 1, "int8": 0} for size in ("small", "medium")
+            {"size": size, "name": f"{size} objects", "count": 12, "fp32": 1, "int8": 0}
+            for size in ("small", "medium")
         ]
 
 

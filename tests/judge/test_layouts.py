@@ -108,7 +108,10 @@ def layouts(classes):
         "YOLOX transposed": ("YOLOX", [flipped(free.offsets(), free.with_objectness())]),
         "YOLOX decoded": ("YOLOv5", [joined(free.centres, free.with_objectness())]),
         "RT-DETR": ("RT-DETR", [joined(fractions(few.centres), few.scores)]),
-        "RT-DETR's rows": ("end-to-end", [joined(fractions(few.centres), few.scores.max(1)[:, None], few.scores.argmax(1)[:, None])]),
+        "RT-DETR's rows": (
+            "end-to-end",
+            [joined(fractions(few.centres), few.scores.max(1)[:, None], few.scores.argmax(1)[:, None])],
+        ),
         "v10": ("end-to-end", [padded(CORNERS, SCORES, label)]),
         "v10 unpadded": ("end-to-end", [np.column_stack([CORNERS, SCORES, label])]),
         "v10 segmentation": (
@@ -161,7 +164,9 @@ def settle(outputs, **choices):
     nodes = " ".join(f"{name} = Identity (x)" for name in outputs)
     text = f'<ir_version: 8, opset_import: ["": 17]> m (float[1,3,192,320] x) => ({", ".join(outputs)}) {{ {nodes} }}'
     batch = Batch((Sample("a", dict),), {"x": np.zeros((1, 3, *SIZE), "f")}, 1, (None,))
-    return Panel.seat(load_model(onnx.parser.parse_model(text)), Rules(**choices), [(batch, outputs)]).judges[0]
+    return Panel.seat(load_model(onnx.parser.parse_model(text)), Rules(**choices), [(batch, outputs)]).judges[
+        0
+    ]
 
 
 def check_finds_the_scene(layout, outputs, classes):

@@ -34,10 +34,10 @@ from calib.text import counted
 
 # The share of the probability that moves, as the squared Hellinger distance. Every sample adds to it, whether or not
 # its answer flips, so a few dozen measure it well. A sample that is ruined outright adds 1.
-SHIFT = Limits(0.015, 0.05)
+SHIFT = Limits(0.01, 0.04)
 # The noise, against how much the scores differ between samples: where they are known to be for classes, and where
 # they only look like it. It catches a model that ignores its input, and flat scores whose probabilities barely move.
-_NOISE, _NOISE_IF_GUESSED = Limits(0.15, 0.35), Limits(0.04, 0.2)
+_NOISE, _NOISE_IF_GUESSED = Limits(0.1, 0.35), Limits(0.04, 0.2)
 _MANY_CLASSES = 100
 # No logit lies further from the others than this, as pixels or prices do.
 _WIDEST_LOGITS = 100
