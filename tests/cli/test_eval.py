@@ -1,8 +1,7 @@
-"""`calib eval` on detectors and engines, and the commands that it suggests."""
+"""`calib eval` on detectors and engines."""
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +26,6 @@ def folder(tmp_path, monkeypatch):
     BLIND.write("blind")
 
 
-def paste(cli, command):
-    assert command.startswith("calib ")
-    return cli(*shlex.split(command)[1:])
-
-
 def verdict(result):
     return json.loads(result.out)["verdict"]
 
@@ -45,12 +39,10 @@ def test_a_ruined_detector_misses_the_gate(cli, end_to_end, task):
     assert (result.code, "missed: blind: the drop is 1," in result.err) == (1, True)
     assert re.search(r"mAP 50-95 +100\.0% +0\.0%\n.*\nmAP drop +100\.0% \[100\.0, 100\.0\]", result.out)
     assert re.search(r" 4 +100\.0% +0\.0% +class 2\n", result.out)
-    heading = "The mAP 50-95 of blind by object size, and in the classes that lose most:"
-    assert f"\n\n{heading}\nObjects    FP32  Quantized  Size or class\n" in result.out
     assert re.search(r" 100\.0% +0\.0% +small objects\n", result.out)
 
 
-@pytest.mark.parametrize("flags", [LABELS, ("--min-sqnr", 0), ("--min-agreement", 0), ("--max-drop", 0.5)])
+@pytest.mark.parametrize("flags", [("--min-sqnr", 0), ("--min-agreement", 0.1), ("--max-drop", 0.5)])
 def test_a_float_model_that_finds_nothing_is_never_a_pass(cli, flags):
     result = cli("eval", "it's.onnx", "fine", "my data/images", "--divide", 1e6, *flags)
     assert (result.code, "The float model finds nothing" in result.err) == (2, True)
@@ -67,7 +59,7 @@ def heat(outputs, size):
 """)
     for flags, is_told in {(): True, ("--task", "none"): False, ("--decode", "own.py:heat"): False}.items():
         result = cli("eval", "m.onnx", "t", *IMAGES, *flags, "--format", "json")
-        assert (result.code, "Only the outputs' noise is measured" in result.err) == (0, is_told)
+        assert (result.code, "judged as numbers" in result.err) == (0, is_told)
     assert json.loads(result.out).items() >= {"task": "detect", "detections_fp32": 12, "agreement": 1}.items()
 
 
@@ -84,60 +76,25 @@ def test_an_embedding_is_judged_and_gated_as_one(cli, gate, code):
     assert "Top-1" not in result.out
 
 
-def test_the_text_ends_in_the_verdict_on_the_best_model_and_a_command(cli):
-    Path("it's.int8.onnx").write_text("mine")
-    *_, words, last = cli(
+def test_the_text_ends_in_the_verdict_on_the_best_model(cli):
+    *_, other, last = cli(
         "eval", "it's.onnx", "blind", *IMAGES, *LABELS, "--compare", "fine"
     ).out.splitlines()
-    assert words.startswith("fine is close to the float model. mAP stays at 100.0%.")
-    assert words.endswith("It is the most accurate of the 2 models. blind loses too much to ship.")
-    assert paste(cli, last[last.index("calib export") :]).code == 0
-    assert Path("it's.int8.onnx").read_text() == "mine"
-    assert (
-        verdict(cli("eval", "it's.onnx", "it's.int8-2.onnx", *IMAGES, "--format", "json"))["grade"] == "good"
-    )
-
-
-@pytest.mark.parametrize("subject", ["blind", "blind.onnx"])
-def test_the_command_for_a_poor_model_makes_a_good_one(cli, subject):
-    calib.export("it's.onnx", BLIND, "blind.onnx")
-    Path("calib.toml").write_text(
-        """model = "it's.onnx"\ndata = "my data/images"\ndivide = 255\nbgr = true\n"""
-    )
-    found = verdict(cli("eval", subject, "--recipe", "calib.toml", "--format", "json"))
-    assert (found["grade"], "--bgr" in found["command"]) == ("poor", True)
-    assert paste(cli, found["command"]).code == 0
-    assert (
-        verdict(cli("eval", "it's.tuned.onnx", "--recipe", "calib.toml", "--format", "json"))["grade"]
-        == "good"
-    )
-
-
-def test_the_command_for_a_poor_model_keeps_the_recipes_exclusions(cli):
-    recipe = (
-        """model = "it's.onnx"\ndata = "my data/images"\ndivide = 255\n[tune]\nexclude = ["a b*", "Add"]"""
-    )
-    Path("calib.toml").write_text(recipe)
-    found = verdict(cli("eval", "blind", "--recipe", "calib.toml", "--format", "json"))
-    assert "--exclude 'a b*' --exclude Add" in found["command"]
-
-
-def test_no_command_is_offered_that_would_fail(cli):
-    found = verdict(cli("eval", "it's.onnx", "blind", *IMAGES, "--samples", 3, "--format", "json"))
-    assert (found["grade"], found["command"]) == ("poor", None)
+    assert other.startswith("blind loses too much to ship.")
+    assert last.startswith("fine is close to the float model. mAP stays at 100.0%.")
 
 
 @pytest.mark.parametrize("victim", ["fine", "it's.onnx", "my data/images/3.png"])
 def test_the_report_replaces_no_input(cli, victim):
     before = Path(victim).read_bytes()
     result = cli("eval", "it's.onnx", "fine", *IMAGES, "--report", victim)
-    assert (result.code, "is also an input" in result.err, Path(victim).read_bytes()) == (2, True, before)
+    assert (result.code, Path(victim).read_bytes()) == (2, before)
 
 
 @pytest.mark.parametrize("command", [("eval", "it's.onnx", "fine"), ("tune", "it's.onnx", "-o", "tuned")])
-def test_a_written_report_is_named_apart_from_the_json(cli, command):
+def test_a_written_report_is_named_in_the_json(cli, command):
     result = cli(*command, *IMAGES, "--report", "r.html", "--format", "json")
-    assert ("note: Wrote the report r.html.\n" in result.err, Path("r.html").exists()) == (True, True)
+    assert (json.loads(result.out)["files"]["report"], Path("r.html").exists()) == ("r.html", True)
     assert verdict(result)["headline"]
 
 
@@ -145,7 +102,7 @@ def test_an_engine_stands_beside_its_simulation(cli, monkeypatch):
     """ONNX Runtime plays the engine, so this shows only what `eval` does with a runner."""
     calib.export("it's.onnx", BLIND, "blind.onnx")
     monkeypatch.setattr(
-        "calib.quantize.side_by_side.open_engine",
+        "calib.quantize.evaluate.open_engine",
         lambda _, *more: onnx_runtime_as_engine("blind.onnx", *more),
     )
     alone = cli("eval", "it's.onnx", "m.engine", *IMAGES, "--min-agreement", 0.9, "--report", "r.html")
@@ -159,6 +116,7 @@ def test_an_engine_stands_beside_its_simulation(cli, monkeypatch):
         "engine",
         None,
     )
+    assert "times as fast" in cli("eval", "it's.onnx", "m.engine", *IMAGES, "--compare", "n.engine").out
     assert "layers cannot be run alone" in cli("eval", "it's.onnx", "m.engine", *IMAGES, "--sensitivity").err
 
 
@@ -184,6 +142,5 @@ def test_a_table_for_other_weights_is_judged_against_the_original(cli):
     pair, own = json.loads(cli(*arguments, "other.onnx", "--compare", "own").out)["results"]
     assert pair["sqnr_db"] == pytest.approx(20, abs=0.5)
     assert own["sqnr_db"] > 30
-    assert verdict(cli(*arguments, "other.onnx"))["command"] is None
     save_model("other.onnx", text.replace("y", "z"), w=weights(8, 5))
     assert "inputs or outputs of other.onnx differ" in cli(*arguments, "other.onnx").err

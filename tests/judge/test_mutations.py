@@ -68,11 +68,14 @@ def test_the_undamaged_model_is_good(case):
     assert outcome.evaluation.sqnr_db < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_no_damage_is_good_or_passes_a_gate(case, damage):
     name, specimen = case
     if (name, damage) == ("masks", "lowered"):
-        pytest.skip("A mask is cut at zero, so scaling changes no pixel of it.")
+        # A mask is cut at zero, so this changes no pixel of it.
+        assert specimen.evaluate("prototypes", DAMAGES[damage]).to_dict()["mask_iou"] > 0.99
+        return
     for output, channels in PARTS[name][1]:
 
         def apply(array, number, channels=channels):

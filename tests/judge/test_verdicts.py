@@ -277,7 +277,7 @@ def test_detrs_ids_meet_labels_of_80_classes(tmp_path):
     rewrite_labels(tmp_path, lambda _, *box: [16, *box])
     logits = np.tile(9 * np.eye(92)[91], (300, 1))
     logits[0] = 9 * np.eye(92)[18]  # A dog.
-    path = answering(tmp_path, logits=logits, boxes=queries([0])[:, :4])
+    path = answering(tmp_path, logits=logits + 0.1 * gaussian(300, 92), boxes=queries([0])[:, :4])
     assert zoo.Specimen(path, dataset(tmp_path)).evaluate().to_dict()["map_fp32"] == 1
 
 

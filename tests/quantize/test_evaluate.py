@@ -119,12 +119,12 @@ def test_plugin_references_run_in_both_models(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"labels": [10] * 120}, "classes run from 0 to 9"),
+        ({"labels": [10] * 120, "max_drop": 0.1}, "classes run from 0 to 9"),
         ({"labels": [1, 2]}, "2 labels for"),
-        ({"labels": "."}, "Box labels need the outputs of a detector"),
-        ({"labels": ".", "task": "classify"}, "Pass --task detect"),
+        ({"labels": ".", "max_drop": 0.1}, "No output was read as what they label"),
+        ({"labels": ".", "task": "classify"}, "Set task to detect"),
         ({"labels": [1] * 120, "task": "detect"}, "a folder with one YOLO text file per image"),
-        ({"decode": print, "task": "embed"}, "--decode reads a detector's outputs"),
+        ({"decode": print, "task": "embed"}, "decode reads a detector's outputs"),
         ({"task": "yolo"}, r"the model gives 'logits' \[1, 10\]"),
         ({"task": "ssd"}, "needs two outputs"),
         ({"task": "yollo"}, "Did you mean 'yolo'"),
@@ -141,8 +141,8 @@ def test_mistakes_are_named(net, table, images, tmp_path, arguments, message):
 def test_a_model_of_another_graph_or_without_qdq_is_noticed(net, images, tmp_path):
     with pytest.raises(calib.CalibError, match=r"inputs or outputs of .* differ"):
         calib.evaluate(net, attention(tmp_path / "m.onnx"), images)
-    with pytest.warns(calib.CalibWarning, match="has no Q/DQ nodes"):
-        assert calib.evaluate(net, net, images).sqnr_db == np.inf
+    itself = calib.evaluate(net, net, images)
+    assert (itself.sqnr_db, itself.verdict.grade) == (np.inf, "poor")
 
 
 def test_a_sample_that_the_model_fails_on_is_named_or_skipped(tmp_path):

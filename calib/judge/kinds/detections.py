@@ -38,7 +38,8 @@ _LOST = _INVENTED = Limits(0.13, 0.27)
 _COUNT = Limits(0.08, 0.25)
 # Those that change by far more than a flicker about the threshold.
 _OUTRIGHT = Limits(0.02, 0.08)
-_DRIFT = Limits(0.02, 0.06)
+# The squared change in scores, and in boxes over their size, against the squared scores. It tracks the loss of mAP.
+_DRIFT = Limits(0.025, 0.13)
 
 # NMS's IoU threshold and the most boxes per image. The second pair is what Ultralytics validates with.
 _DEPLOYED_NMS, _VALIDATION_NMS = (0.5, 100), (0.7, 300)

@@ -34,6 +34,8 @@ from calib.text import counted
 # The relative rise in perplexity.
 _PERPLEXITY = Limits(0.05, 0.15)
 _SHIFT_PER_STEP, _TRANSCRIPTS = Limits(0.004, 0.015), Limits(0.08, 0.2)
+# Most pixels lie far inside a region, where nothing moves.
+_SHIFT_PER_PIXEL = Limits(0.003, 0.015)
 _POSITIONS_SHOWN = 200
 # Masks mark the pixels that have no label with this, as in Pascal VOC and Cityscapes.
 _IGNORED = 255
@@ -147,6 +149,7 @@ class Pixels(Steps):
     """Semantic segmentation. A folder of masks gives mIoU."""
 
     noun = "pixel"
+    limits = _SHIFT_PER_PIXEL
     # By class and model: the pixels that are labelled so, those that it answers so, and those that are both.
     _pixels: Counter[tuple[str, int, int]] = field(init=False, default_factory=Counter)
 
