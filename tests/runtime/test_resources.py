@@ -39,6 +39,7 @@ def test_evaluate_keeps_blas_to_the_threads_it_may_use(
 
 
 @needs_a_pool
+@pytest.mark.slow
 def test_tune_on_one_thread_fits_weights_on_one(net, images, monkeypatch):
     seen, cholesky = set(), scipy.linalg.cholesky
 
