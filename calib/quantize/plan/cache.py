@@ -31,6 +31,8 @@ class CachePlacement:
             for conv, skip in residual_adds(model.ir.graph).items()
         }
         self._weight_spec = cache(lambda edge: weight_spec(model, edge, INT8))
+        self._spec = cache(lambda origin, scale: Spec.for_range(INT8, range_of(scale)))
+        self._lines = cache(lambda edge: lines_for(model, edge))
         # The tensors that survive fusion, with the edges along which each flows.
         self.stored = {name: edges_from(model.values[name]) for name in self._stored_tensors()}
         # For each, the first of the stored tensors that hold the same values.
@@ -38,18 +40,18 @@ class CachePlacement:
         for name in self.stored:
             node = model.values[name].producer()
             is_copy = node is not None and has_trait(node, Trait.REARRANGES | Trait.SELECTS)
-            self.origins[name] = self.origins.get(name_of(operand(node, 0)), name) if node and is_copy else name
+            self.origins[name] = (
+                self.origins.get(name_of(operand(node, 0)), name) if node and is_copy else name
+            )
 
     def plan(self, scales: Mapping[str, float]) -> Plan:
-        shared: dict[tuple[str, float], Spec] = {}
         specs: dict[Edge, Spec] = {}
         for name, edges in self.stored.items():
             if is_sound(scale := scales.get(name, 0)):
-                spec = shared.setdefault((self.origins[name], scale), Spec.for_range(INT8, range_of(scale)))
-                specs |= dict.fromkeys(edges, spec)
+                specs |= dict.fromkeys(edges, self._spec(self.origins[name], scale))
         reasons = {}
         for layer in self._layers:
-            faults = (input_fault(lines_for(self._model, edge), scales) for edge in layer.inputs)
+            faults = (input_fault(self._lines(edge), scales) for edge in layer.inputs)
             reason = layer.obstacle or next(filter(None, faults), None)
             if not reason and layer.weights:
                 specs[layer.weights] = self._weight_spec(layer.weights)

@@ -14,8 +14,9 @@ from calib.quantize.steps.step import Candidate, Context, Step, always
 MOST_FLOAT = 1 / 3
 # No part is taken for cheaper than this share of the engine's time, so that few are preferred to many.
 _LEAST_PRICE = 0.005
-# The ranking takes time with the square of its length.
-_MOST_RANKED = 48
+_MOST_RANKED = 64
+# Giving up a part changes the price of about so many on either side.
+_NEIGHBOURS = 2
 # All attention blocks together may add this share to the noise of the rest, which is a quarter of a dB.
 _ATTENTION_SHARE = 0.06
 
@@ -29,28 +30,29 @@ def ranked(
     """
     target, costs = context.target, context.costs.of_rewritten(candidate.model)
     losses = {part: loss for part, loss in context.survey(candidate).items() if loss > 0 and part.names}
-    waiting, total = list(losses)[:_MOST_RANKED], sum(costs.macs.values()) or 1
+    total = sum(costs.macs.values()) or 1
+    places = {name: place for place, part in enumerate(target.parts(candidate)) for name in part.names}
+    order = sorted(list(losses)[:_MOST_RANKED], key=lambda part: places[part.names[0]])
 
     def fits(plan: Plan) -> bool:
         floats = plan.float_layers.keys() - candidate.plan.float_layers.keys()
         is_few = most_layers is None or len(floats) <= most_layers
-        return (
-            is_few
-            and bool(plan.quantized_layers)
-            and sum(map(costs.macs.__getitem__, floats)) <= most_share * total
-        )
+        share = sum(costs.macs.get(name, 0) for name in floats) / total
+        return is_few and share <= most_share and bool(plan.quantized_layers)
 
-    current = candidate
-    while waiting:
-        options = {part: target.without(current, [part]) for part in waiting}
-        waiting = [part for part in waiting if fits(options[part].plan)]
-        if not waiting:
-            return
-        cost = costs.cost(current.plan)
-        prices = [max(costs.cost(options[part].plan) - cost, 0) + _LEAST_PRICE for part in waiting]
-        best = waiting.pop(int(np.argmax(np.divide([losses[part] for part in waiting], prices))))
-        current = options[best]
-        yield best
+    def worth(part: Part) -> float:
+        price = costs.cost(target.without(current, [part]).plan) - cost
+        return losses[part] / (max(price, 0) + _LEAST_PRICE)
+
+    current, cost = candidate, costs.cost(candidate.plan)
+    worths = {part: worth(part) for part in order}
+    while order:
+        place = order.index(best := max(order, key=worths.__getitem__))
+        del order[place]
+        if fits((fewer := target.without(current, [best])).plan):
+            current, cost = fewer, costs.cost(fewer.plan)
+            worths |= {part: worth(part) for part in order[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]}
+            yield best
 
 
 def _float_attention(candidate: Candidate, context: Context) -> Candidate:
