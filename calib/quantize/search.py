@@ -1,5 +1,6 @@
 """The one search, for a cache and for a Q/DQ model: steps propose candidates, and samples decide which stay."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,8 @@ from calib.quantize.steps.probe import Part
 from calib.quantize.steps.step import Candidate, Context, Step, Trial
 
 METHODS_STAGE, FLOAT_LAYERS = "methods", "float layers"
-# It is seldom far from the best method, so another has to prove itself against it.
-SAFE_METHOD = "mse"
+# It is seldom far from the best method, so another has to do clearly better.
+SAFE_METHOD, _SAFE_METHODS_LEAD = "mse", 0.9
 # All methods run on the first few samples, and on the rest only the best, if they are this close to each other.
 _HEAT_SAMPLES, _FINALISTS, _HEAT_MARGIN = 16, 2, 1.25
 # What is only just good on the samples that chose it is seldom good on others.
@@ -98,17 +99,13 @@ class Search:
         context, starts = self._context, {name: self._target.start(table) for name, table in tables.items()}
         few = _HEAT_SAMPLES if len(starts) > 1 and context.choosing.samples > _HEAT_SAMPLES else None
         trials = {name: Trial(name, start, context.score(start, few)) for name, start in starts.items()}
-        leaders = sorted(trials.values(), key=lambda trial: trial.loss)
-        finalists = [
-            each.step for each in leaders[:_FINALISTS] if each.loss <= _HEAT_MARGIN * leaders[0].loss
-        ]
+        standings = {name: _standing(trial) for name, trial in trials.items()}
+        leaders = sorted(standings, key=standings.__getitem__)[:_FINALISTS]
+        finalists = [name for name in leaders if standings[name] <= _HEAT_MARGIN * standings[leaders[0]]]
         for name in finalists if few else ():
             trials[name] = Trial(name, starts[name], context.score(starts[name]))
         self._tried += [(name, trial.score) for name, trial in trials.items()]
-        best = min((trials[name] for name in finalists), key=lambda trial: trial.loss)
-        return (
-            trials[SAFE_METHOD] if SAFE_METHOD in finalists and not best.beats(trials[SAFE_METHOD]) else best
-        )
+        return min((trials[name] for name in finalists), key=_standing)
 
     def _through(self, current: Trial, steps: Sequence[Step]) -> Trial:
         context = self._context
@@ -193,3 +190,11 @@ class Search:
     def _noted(self, trial: Trial) -> Trial:
         self._tried.append((trial.step, trial.score))
         return trial
+
+
+def _standing(trial: Trial) -> float:
+    """The loss is what matters, but a few samples near a decision rule it. Plain noise is steady, so both count."""
+    sqnr_db = trial.score.evaluation.sqnr_db
+    noise = 1 if math.isnan(sqnr_db) else 10 ** (-sqnr_db / 10)
+    standing = math.sqrt(trial.loss * noise) * (_SAFE_METHODS_LEAD if trial.step == SAFE_METHOD else 1)
+    return math.inf if math.isnan(standing) else standing
