@@ -100,11 +100,19 @@ def self_test(cuda: CudaContext) -> None:
     """Run PyTorch and the counting kernel briefly, to learn now whether either fails on this GPU."""
     values = np.random.default_rng(0).standard_normal(100_003, np.float32)
     bits = np.where(values > 0, values.view(np.int32), 0)
-    expected = (*np.unique(-(-bits >> _DROPPED_BITS), return_counts=True), 0, values.max(), 0, 0, 0)
+    expected: tuple[Any, ...] = (
+        *np.unique(-(-bits >> _DROPPED_BITS), return_counts=True),
+        0,
+        values.max(),
+        0,
+        0,
+        0,
+    )
     with cuda.active():
         counts = GpuHistogram(cuda.kernels, cuda.device)
         counts.add(torch.from_numpy(values).to(cuda.device).relu())
-        if not all(map(np.array_equal, counts.download(), expected)):
+        found: tuple[Any, ...] = counts.download()
+        if not all(map(np.array_equal, found, expected)):
             raise CalibError(
                 f"{cuda.name} counted a test histogram wrongly. "
                 f"Give 'cpu' as {option('device')}, and please report this."

@@ -142,7 +142,8 @@ def _counter(
         from calib.stats.counting.cluster import cluster_counter
 
         if isinstance(device, Device):
-            device, threads = "cpu" if type(device) is Device else "cuda", threads or device.threads
+            threads = threads or device.threads
+            device = "cpu" if type(device) is Device else "cuda"
         with cluster_counter(job, scheduler, device, threads, platforms) as counter:
             yield counter
 
