@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from calib.bundled import demo
 from calib.cli.options.data import DATA_HELP, StreamOptions
@@ -17,7 +17,7 @@ from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish
 from calib.errors import CalibError, notify
 from calib.files import writing
-from calib.outputs import REPORT, STATISTICS, check_outputs
+from calib.outputs import REPORT, STATISTICS, STRIPPED_MODEL, check_outputs
 from calib.table.table import TABLE
 
 EXAMPLE = "calib run ssd.onnx images/list.txt --preset ssd -o CalibrationTableSSD --stats ssd.npz"
@@ -58,7 +58,6 @@ def command(
         Option(help="Write DeepStream's nvinfer settings for this table here.", rich_help_panel=_DEPLOYMENT),
     ] = None,
     *,
-    context: Context,
     source: StreamOptions,
     choice: MethodOptions,
     scoring: ScoringOptions,
@@ -67,29 +66,32 @@ def command(
     scale: ScaleOptions,
 ) -> None:
     """Make a TensorRT calibration cache (a table), measure it and repair it. Exits with 1 if it is poor."""
+    from calib.data.nvinfer import NVINFER_LINES
     from calib.quantize.calibrate import calibrate
 
-    if is_demo := model is None:
+    is_plain_demo = model is None and (source, choice) == (StreamOptions(), MethodOptions())
+    if model is None:
         notify("No model was given, so this is the demo: a small CNN and 500 Fashion-MNIST images.")
-        is_demo = (source, choice) == (StreamOptions(), MethodOptions())
         model, data = demo().model, [str(demo().images)]
         if not (source.preset or source.preprocess):
             source = replace(source, preset=demo().preprocess)
         if output is None:
             output = _demo_table()
             stats, report = stats or output.with_suffix(".npz"), report or output.with_suffix(".html")
-    if not (model and data):
+    if not data:
         raise CalibError(f"There is no data to calibrate on. Name it after the model, as in: {EXAMPLE}")
     shard = scale.share()
-    if shard[1] > 1 and stats is None:
+    if shard[1] == 1:
+        output = output or Path(f"{model.stem}.cache")
+    elif stats is None:
         raise CalibError("Shards are merged through their statistics, so --shard needs --stats FILE.")
-    if output is None and shard[1] == 1:
-        output = Path(f"{model.stem}.cache")
-    elif output is None and choice == MethodOptions():
-        choice = replace(
-            choice, method="minmax"
-        )  # A shard's table is not written, so it is not worth a search.
-    check_outputs([(report, REPORT), (output, TABLE), (stats, STATISTICS)])
+    elif output is None:
+        # A shard's table is not written, so it is worth neither a search nor a gate.
+        if choice.method in (None, "auto") and choice.percentile is None and choice.p is None:
+            choice = replace(choice, method="minmax")
+        limits, scoring = GateOptions(), replace(scoring, max_drop=None)
+    deployment = [(output, TABLE), (float_model, STRIPPED_MODEL), (nvinfer, NVINFER_LINES)]
+    check_outputs([*deployment, (stats, STATISTICS), (report, REPORT)])
 
     checkpoint = _checkpoint_beside(stats or output)
     result = calibrate(
@@ -116,7 +118,7 @@ def command(
     )
     if checkpoint and from_stats is None:
         checkpoint.unlink(missing_ok=True)
-    if is_demo and format is ResultFormat.text:
+    if is_plain_demo and format is ResultFormat.text:
         from calib.quantize.demo import beside_entropy
 
         result = replace(result, rows=[*result.rows, *beside_entropy(result, **where.arguments())])

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from calib.cli.options.groups import with_groups
 from calib.cli.options.quantizing import MethodOptions
@@ -22,7 +22,6 @@ def command(
     report: ReportOption = None,
     format: FormatOption = Format.text,
     *,
-    context: Context,
     choice: MethodOptions,
 ) -> None:
     """Make a table by one --method from saved statistics, without running the model again."""

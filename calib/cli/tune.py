@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
 from calib.cli.options.data import DataArgument, StreamOptions
 from calib.cli.options.device import DeviceOptions
@@ -39,7 +39,6 @@ def command(
     format: ResultFormatOption = ResultFormat.text,
     report: ReportOption = None,
     *,
-    context: Context,
     scoring: ScoringOptions,
     limits: GateOptions,
     source: StreamOptions,

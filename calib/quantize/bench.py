@@ -1,29 +1,28 @@
 """`Bench`: a job's samples and its float model's results, on which searches run and their results are judged."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from calib.data.sample import Sample
-from calib.errors import warn
-from calib.findings import Finding, one_per_rule
+from calib.errors import option
+from calib.findings import Finding
 from calib.graph.model import Model
 from calib.judge.evaluation import Evaluation
 from calib.judge.judge import GOOD, POOR
 from calib.progress import begin_stage
-from calib.quantize.evaluate import tell_of
 from calib.quantize.job import Job
 from calib.quantize.plan.speed import Costs
 from calib.quantize.plan.write_qdq import simulated
+from calib.quantize.product import Content, Found, Product
 from calib.quantize.reference import Reference
-from calib.quantize.result import StepRow
-from calib.quantize.samples import TO_CHOOSE_ON
+from calib.quantize.result import Outcome
+from calib.quantize.samples import Split
 from calib.quantize.scorer import Scorer
 from calib.quantize.search import Search
 from calib.quantize.steps.measuring import count_values, is_padded
-from calib.quantize.steps.probe import PROBE_SAMPLES
-from calib.quantize.steps.step import Candidate, Context, Step, Target, Trial
+from calib.quantize.steps.step import Candidate, Context, Step, Target
 from calib.runtime.batches import Batches
 from calib.stats.checks import FEW_SAMPLES
 from calib.stats.histogram import Histogram
@@ -35,36 +34,21 @@ _EXAMPLES = 3
 _SAMPLES_TO_RECOUNT = 256
 
 
-@dataclass(frozen=True)
-class Found:
-    """What a search ended with, and all that it tried."""
-
-    trial: Trial
-    steps: Sequence[StepRow]
-
-    @property
-    def candidate(self) -> Candidate:
-        return self.trial.candidate
-
-    @property
-    def method(self) -> str:
-        return self.trial.lineage[0].step
-
-
 class Bench:
+    """It reads and runs nothing until it is first asked to measure."""
+
     def __init__(self, job: Job, statistics: Statistics) -> None:
-        self.job, self.statistics, self.split = job, statistics, job.split(statistics)
-        split, half = self.split, PROBE_SAMPLES // 2
-        # Methods are first tried on a few samples, of which not too many should be extreme.
-        ordinary = [*split.choosing[: 3 * half], *split.extremes[half:], *split.choosing[3 * half :]]
-        choosing = [*split.extremes[:half], *ordinary, *split.fitting][:TO_CHOOSE_ON]
-        self._choosing = self._batches(choosing, job.device.memory.samples // 2)
-        self._probed = self._batches(choosing[:half] + choosing[half:][-half:], 0)
-        self.reference = Reference(job.model, self._choosing.examples(_EXAMPLES, job.device))
+        self.job, self.statistics = job, statistics
         self._costs: dict[Model, Costs] = {}
-        # Labels would add only time and chance to the choices.
-        rules = replace(job.rules, box_labels=None, mask_folder=None)
-        self._scorer = Scorer(job.device, job.model, self._choosing, rules)
+        self._passed: WeakKeyDictionary[Candidate, bool] = WeakKeyDictionary()
+
+    @cached_property
+    def split(self) -> Split:
+        return self.job.split(self.statistics)
+
+    @cached_property
+    def reference(self) -> Reference:
+        return Reference(self.job.model, self._choosing.examples(_EXAMPLES, self.job.device))
 
     def costs(self, model: Model) -> Costs:
         if model not in self._costs:
@@ -74,7 +58,7 @@ class Bench:
     def unpadded_statistics(self) -> Statistics:
         """A text model's padding has activations of its own, which would only widen a Q/DQ model's ranges."""
         job, statistics = self.job, self.statistics
-        if not is_padded(job.model, self._choosing):
+        if not self._is_padded:
             return statistics
         names = [tensor.name for tensor in statistics.tensors]
         histograms = count_values(job.device, job.model, names, self._all_data.first(_SAMPLES_TO_RECOUNT))
@@ -83,57 +67,76 @@ class Bench:
     def search(
         self, target: Target, tables: Mapping[str, Mapping[str, float]], then: Sequence[Step] = ()
     ) -> Found:
-        job, split = self.job, self.split
-        # A target that fits nothing to the samples can choose on all of them.
-        choosing = data = everything = self._choosing
-        if target.last_steps:
-            choosing = choosing.first(len(split.extremes) + len(split.choosing))
-            everything = self._all_data
-            data = everything.first(len(split.extremes) + len(split.fitting))
-        histograms = (
-            {} if target.last_steps and is_padded(job.model, self._choosing) else self.statistics.histograms
-        )
-        context = Context(
-            job.device,
-            target,
-            self._scorer,
-            self.costs(target.model),
-            histograms,
-            choosing,
-            self._probed,
-            data,
-            everything,
-        )
-
-        def passes(candidate: Candidate) -> bool:
-            if candidate not in verdicts:
-                (evaluation,) = self._judge.evaluate(
-                    [simulated(candidate.model, candidate.plan)], detailed=True
-                )
-                verdicts[candidate] = not job.goal.gates.missed(evaluation)
-            return verdicts[candidate]
-
-        verdicts: WeakKeyDictionary[Candidate, bool] = WeakKeyDictionary()
-        search = Search(context, job.goal, self.reference, passes)
+        context = self._context(target)
+        search = Search(context, self.job.goal, self.reference, self._meets_gates)
         trial = search.best(tables, then)
         context.tidy()
         return Found(trial, search.steps(trial))
 
     def evaluate(self, model: Model, found: Found | None = None) -> Evaluation:
-        """On the held-out samples. Those are random, so only the search's may show that rare inputs are ruined."""
+        """On the held-out samples. Those are random, so only the search's may hold the rare inputs that matter."""
         begin_stage(VERDICT_STAGE)
         (evaluation,) = self._judge.evaluate([model], detailed=True)
-        if found and evaluation.grade == GOOD and found.trial.score.evaluation.grade == POOR:
+        if found and _shows_more(found.trial.score.evaluation, evaluation):
             (evaluation,) = self._scorer.evaluate([model], detailed=True)
-        tell_of(evaluation)
         return evaluation
 
-    def refuses(self, evaluation: Evaluation) -> bool:
-        """A poor result is not written, unless it was asked for with no float layers."""
-        return evaluation.grade == POOR and not evaluation.blank and self.job.goal.max_float != 0
+    def judged(
+        self,
+        content: Content,
+        outcome: Outcome,
+        remedy: str,
+        found: Found | None = None,
+        *,
+        is_plain: bool = False,
+    ) -> Product[Content]:
+        """With its verdict, which has the `remedy` if it falls short.
 
-    def findings(self) -> Iterator[Finding]:
-        """What the samples were too few to measure."""
+        A poor result is refused, unless the user asked for just that: a plain method's, or one with no float layers.
+        """
+        goal, evaluation = self.job.goal, outcome.evaluation
+        assert evaluation is not None
+        is_refused = is_poor(evaluation) and goal.max_float != 0 and not is_plain
+        if is_refused:
+            remedy = f"It is not written. {remedy} To have it anyway, set {option('max_float')} to 0."
+        falls_short = evaluation.grade != GOOD or goal.gates.missed(evaluation)
+        outcome = outcome.judged(goal.gates, remedy if falls_short else None)
+        return Product(
+            content, outcome, found, list(self._findings(evaluation)), is_refused, len(self.split.held_out)
+        )
+
+    def _context(self, target: Target) -> Context:
+        split, histograms = self.split, self.statistics.histograms
+        # A target that fits nothing to the samples can choose on all of them.
+        choosing = data = all_data = self._choosing
+        if target.last_steps:
+            choosing = choosing.first(len(split.extremes) + len(split.choosing))
+            all_data = self._all_data
+            data = all_data.first(max(1, len(split.extremes) + len(split.fitting)))
+            histograms = {} if self._is_padded else histograms
+        return Context(
+            device=self.job.device,
+            target=target,
+            scorer=self._scorer,
+            costs=self.costs(target.model),
+            histograms=histograms,
+            choosing=choosing,
+            probed=self._batches(split.probed, 0),
+            data=data,
+            all_data=all_data,
+        )
+
+    def _meets_gates(self, candidate: Candidate) -> bool:
+        if candidate not in self._passed:
+            (evaluation,) = self._judge.evaluate([simulated(candidate.model, candidate.plan)], detailed=True)
+            self._passed[candidate] = not self.job.goal.gates.missed(evaluation)
+        return self._passed[candidate]
+
+    def _findings(self, evaluation: Evaluation) -> Iterator[Finding]:
+        """What the samples could not measure."""
+        if evaluation.blank:
+            message = f"The accuracy could not be measured. {evaluation.blank}"
+            yield Finding("not-measured", "warning", None, message, "Check the data and the preprocessing.")
         split, remedy = self.split, "Calibrate on a few hundred varied samples."
         if split.copies > split.count and split.count < FEW_SAMPLES:
             message = (
@@ -147,6 +150,14 @@ class Bench:
             yield Finding("none-held-out", "warning", None, message, remedy)
 
     @cached_property
+    def _is_padded(self) -> bool:
+        return is_padded(self.job.model, self._choosing)
+
+    @cached_property
+    def _choosing(self) -> Batches:
+        return self._batches(self.split.compared, self.job.device.memory.samples // 2)
+
+    @cached_property
     def _all_data(self) -> Batches:
         split = self.split
         return self._batches(
@@ -154,19 +165,27 @@ class Bench:
         )
 
     @cached_property
-    def _judge(self) -> Scorer:
+    def _scorer(self) -> Scorer:
+        """Labels would add only time and chance to the choices."""
         job = self.job
-        samples = (
-            self._batches(self.split.held_out, job.device.memory.samples // 4)
-            if self.split.held_out
-            else self._choosing
+        return Scorer(
+            job.device, job.model, self._choosing, replace(job.rules, box_labels=None, mask_folder=None)
         )
+
+    @cached_property
+    def _judge(self) -> Scorer:
+        job, held_out = self.job, self.split.held_out
+        samples = self._batches(held_out, job.device.memory.samples // 4) if held_out else self._choosing
         return Scorer(job.device, job.model, samples, job.rules)
 
     def _batches(self, samples: Sequence[Sample], memory: int) -> Batches:
         return Batches(self.job.device, self.job.model, self.job.stream, samples, memory)
 
 
-def tell_findings(findings: Sequence[Finding]) -> None:
-    for each in one_per_rule(findings):
-        warn(f"{each.message} {each.remedy}")
+def is_poor(evaluation: Evaluation) -> bool:
+    """A blank evaluation has that grade too, but it speaks against the data and not against the result."""
+    return evaluation.grade == POOR and not evaluation.blank
+
+
+def _shows_more(searched: Evaluation, held_out: Evaluation) -> bool:
+    return not searched.blank if held_out.blank else is_poor(searched) and not is_poor(held_out)

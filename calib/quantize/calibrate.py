@@ -1,7 +1,7 @@
 """`calibrate`: from a float model and samples to a calibration table that has been measured."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,33 +11,28 @@ from calib.data.nvinfer import NVINFER_LINES, nvinfer_lines
 from calib.data.sources import Data
 from calib.errors import CalibError, option
 from calib.files import PathLike
-from calib.findings import Findings
 from calib.graph.load import ModelLike
 from calib.graph.outline import excluded_lines
 from calib.graph.patterns.fusion import outline
-from calib.graph.patterns.layers import find_layers
 from calib.graph.plugins import Plugins
 from calib.graph.saving import save
 from calib.judge.gates import Gates
 from calib.judge.rules import DEFAULT_CONFIDENCE, Decode, Labels, Metric, Rules
-from calib.outputs import STATISTICS, STRIPPED_MODEL, together, write_file
+from calib.outputs import STATISTICS, STRIPPED_MODEL, Kind, together, write_file
 from calib.progress import staged_progress
-from calib.quantize.bench import VERDICT_STAGE, Bench, tell_findings
+from calib.quantize.account import table_result
+from calib.quantize.bench import VERDICT_STAGE, Bench
 from calib.quantize.float_model import strip_qdq
 from calib.quantize.job import STATISTICS_STAGE, Job
-from calib.quantize.plan.cache import place_as_cache
+from calib.quantize.product import Product
 from calib.quantize.result import Result
 from calib.quantize.search import FLOAT_LAYERS, METHODS_STAGE, Goal
-from calib.quantize.sensitivity import sensitivity as rank_layers
-from calib.quantize.tables import Made, TableRule, measured_table, plain_table
+from calib.quantize.tables import TableRule, layers_to_pin, make_table, unmeasured
 from calib.runtime.resources import quick_collections, within_threads
-from calib.runtime.tensorrt.network import names_to_pin
-from calib.stats.checks import check
 from calib.stats.merge import warn_if_incomplete
 from calib.stats.statistics import Statistics, as_statistics
 from calib.table.header import DEFAULT_VERSION, ENTROPY2
 from calib.table.table import TABLE, Table
-from calib.text import counted, some
 
 # About so many forward passes for each sample.
 _PASSES = 3
@@ -120,30 +115,29 @@ def calibrate(
         quantize_head=quantize_head,
         algorithm=algorithm,
         trt_version=trt_version,
+        prefer_entropy=prefer_entropy,
     )
     gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
+    deployment = _Deployment(output, float_model, nvinfer)
     loaded, stream = model_and_stream(model, data, plugins)
-    where: dict[str, Any] = {"device": device, "threads": threads, "memory": memory}
-    if output is None and (float_model or nvinfer):
-        raise CalibError(f"{option('float_model')} and {option('nvinfer')} need a table to write. Name one.")
     if sensitivity and stream.count is None:
         raise CalibError(f"{option('sensitivity')} reads the data twice, so it cannot use a pipe.")
     stripped = strip_qdq(loaded) if float_model else None
-    outputs = [(output, TABLE), (stats, STATISTICS), (checkpoint, STATISTICS)]
-    outputs += [(float_model, STRIPPED_MODEL), (nvinfer, NVINFER_LINES)]
+    where: dict[str, Any] = {"device": device, "threads": threads, "memory": memory}
     job = Job.open(
         replace(stripped.model, name=str(float_model), path=loaded.path) if stripped else loaded,
         stream,
         labels,
         Rules(task=task, confidence=confidence, metric=metric, decode=decode),
         Goal(gates, max_float),
-        outputs=outputs,
+        outputs=[*deployment.outputs, (stats, STATISTICS), (checkpoint, STATISTICS)],
         passes=1 if rule.method else _PASSES,
         **where,
     )
-    excluded_lines(rule.exclude, outline(job.model.ir.graph, job.model.activations))
-    if nvinfer and output:
-        _nvinfer_text(job, output, None)
+    excluded_lines(
+        rule.exclude, outline(job.model.ir.graph, job.model.activations)
+    )  # Refuses a wrong pattern.
+    deployment.check(job)
 
     if from_stats is None:
         statistics = job.count(
@@ -152,33 +146,20 @@ def calibrate(
             checkpoint=checkpoint,
             checkpoint_seconds=checkpoint_seconds,
             resume=resume,
+            # Each of a cluster's workers chooses a device of its own.
             **({"scheduler": scheduler, **where} if scheduler else {}),
         )
     else:
-        job.check_fits(statistics := as_statistics(from_stats))
-        warn_if_incomplete(statistics.provenance)
+        statistics = job.adopt(from_stats, match_tensorrt=match_tensorrt)
     if stats:
         statistics.write(stats)
 
-    name = str(output or "The table")
-    if rule.method is None:
-        made = measured_table(Bench(job, statistics), rule, name, stripped, prefer_entropy=prefer_entropy)
-    else:
-        made = plain_table(job, statistics, rule, name, stripped)
-    files = {"statistics": stats}
-    if output and not made.is_refused:
-        with together():
-            made.table.write(output)
-            if float_model:
-                save(job.model.ir, float_model, STRIPPED_MODEL)
-            if nvinfer:
-                write_file(nvinfer, _nvinfer_text(job, output, made.table), NVINFER_LINES)
-        files = {"table": output, "float_model": float_model, "nvinfer": nvinfer, **files}
-        made = replace(made, outcome=replace(made.outcome, path=Path(output)))
+    product = make_table(Bench(job, statistics), rule, str(output or "The table"), stripped)
+    product = deployment.write(job, product)
     if sensitivity:
-        ranked = rank_layers(job.model, made.table, job.stream, task=task, decode=decode, device=job.device)
-        made = replace(made, outcome=replace(made.outcome, sensitivity=ranked.to_frame().to_dict("records")))
-    return _result(made, statistics, files, gates, job.stream.source.passed_over)
+        product = product.with_sensitivity(job)
+    written = vars(deployment) if product.outcome.path else {}
+    return table_result(product, rule.plain_method, statistics, {**written, "statistics": stats}, job)
 
 
 def tabulate(stats: Statistics | PathLike, output: PathLike, rule: TableRule) -> Result:
@@ -190,77 +171,48 @@ def tabulate(stats: Statistics | PathLike, output: PathLike, rule: TableRule) ->
         )
     statistics = as_statistics(stats)
     warn_if_incomplete(statistics.provenance)
-    (table := rule.table(statistics)).write(output)
-    made = Made.unmeasured(table, str(output), rule)
-    return _result(
-        replace(made, outcome=replace(made.outcome, path=Path(output))),
-        statistics,
-        {"table": output},
-        Gates(),
-        {},
-    )
+    product = unmeasured(rule.table(statistics), None, str(output)).written(output)
+    return table_result(product, rule.method, statistics, {"table": output})
 
 
-def _nvinfer_text(job: Job, path: PathLike, table: Table | None) -> bytes:
-    """The table's path is absolute, since nvinfer looks for a relative one beside the user's own config."""
-    layers = find_layers(job.model.ir.graph)
-    floats = (
-        names_to_pin(job.model, layers, place_as_cache(job.model, layers, table).float_layers)
-        if table
-        else []
-    )
-    lines = nvinfer_lines(job.stream.feeder.preprocess, Path(path).absolute(), job.model.inputs, floats)
-    return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
+@dataclass(frozen=True)
+class _Deployment:
+    """The paths of a table and of the files that are right only with it, so that all change together or none."""
 
+    table: PathLike | None
+    float_model: PathLike | None
+    nvinfer: PathLike | None
 
-def _result(
-    made: Made,
-    statistics: Statistics,
-    files: Mapping[str, PathLike | None],
-    gates: Gates,
-    passed_over: dict[str, int],
-) -> Result:
-    provenance, table = statistics.provenance, made.table
-    findings = Findings([*made.findings, *check(statistics, table)])
-    tell_findings(findings)
-    written = {kind: str(path) for kind, path in files.items() if path}
-    facts = {
-        "samples": provenance.samples,
-        "tensors": len(table),
-        "header": table.header,
-        "preprocessing": provenance.preprocessing,
-        "input_ranges": provenance.input_ranges,
-        "left_out": [name for names in provenance.left_out.values() for name in names],
-        "passed_over": passed_over,
-        "warnings": [f"{each.message} {each.remedy}" for each in findings],
-        "files": written,
-        **made.facts,
-    }
-    return Result(
-        model_name=provenance.model,
-        outcomes=[made.outcome],
-        gates=gates,
-        passed=not (made.is_refused or made.outcome.missed),
-        steps=made.steps,
-        findings=findings,
-        skipped=provenance.skipped,
-        statistics=statistics,
-        table=table,
-        files=list(map(Path, written.values())),
-        facts=facts,
-        rows=list(_rows(made, statistics, passed_over)),
-    )
+    def __post_init__(self) -> None:
+        if self.table is None and (self.float_model or self.nvinfer):
+            raise CalibError(
+                f"{option('float_model')} and {option('nvinfer')} go with a table. Name it with {option('output')}."
+            )
 
+    @property
+    def outputs(self) -> list[tuple[PathLike | None, Kind]]:
+        return [(self.table, TABLE), (self.float_model, STRIPPED_MODEL), (self.nvinfer, NVINFER_LINES)]
 
-def _rows(made: Made, statistics: Statistics, passed_over: dict[str, int]) -> Iterator[tuple[str, str]]:
-    provenance = statistics.provenance
-    tensors, samples = counted(len(made.table), "tensor"), counted(provenance.samples, "sample")
-    yield "Calibrated", f"{tensors} of {provenance.model} on {samples}"
-    yield "Method", made.method
-    yield "Preprocessing", provenance.preprocessing
-    for name, (low, high) in provenance.input_ranges.items():
-        yield "Input range", f"{low:.5g} to {high:.5g} ('{name}')"
-    yield "Header", made.table.header
-    yield from (("Left out", f"{some(names)}, {why}") for why, names in provenance.left_out.items() if names)
-    if passed_over:
-        yield "Ignored", ", ".join(counted(n, f"{suffix} file".strip()) for suffix, n in passed_over.items())
+    def check(self, job: Job) -> None:
+        """Refuses preprocessing that nvinfer cannot reproduce."""
+        if self.nvinfer:
+            self._nvinfer_lines(job, [])
+
+    def write(self, job: Job, product: Product[Table]) -> Product[Table]:
+        if product.is_refused:
+            return product
+        with together():
+            if self.float_model:
+                save(job.model.ir, self.float_model, STRIPPED_MODEL)
+            if self.nvinfer:
+                lines = self._nvinfer_lines(job, layers_to_pin(job.model, product.content))
+                write_file(self.nvinfer, lines.encode(errors="surrogateescape"), NVINFER_LINES)
+            return product.written(self.table)
+
+    def _nvinfer_lines(self, job: Job, float_layers: list[str]) -> str:
+        """The table's path is absolute, since nvinfer looks for a relative one beside the user's own config."""
+        assert self.table is not None
+        preprocess, table = job.stream.feeder.preprocess, Path(self.table).absolute()
+        return "".join(
+            f"{line}\n" for line in nvinfer_lines(preprocess, table, job.model.inputs, float_layers)
+        )

@@ -1,9 +1,11 @@
-"""`Int8EntropyCalibrator`: which calibrates by itself or serves as TensorRT's calibrator."""
+"""`Int8EntropyCalibrator`, which calibrates by itself or serves as TensorRT's calibrator."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from calib.data.batch_stream import BatchStream, as_stream
 from calib.data.model_and_data import model_and_stream
@@ -15,18 +17,17 @@ from calib.graph.load import ModelLike, load_model
 from calib.graph.model import Model
 from calib.graph.plugins import Plugins
 from calib.graph.torch_module import is_module
-from calib.judge.judge import POOR
 from calib.outputs import check_outputs
 from calib.quantize.fit import require_fit, warn_of_erased_scores
 from calib.quantize.parser_lines import with_parser_lines
 from calib.runtime.tensorrt.batches import full_batches, inputs_of
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.callbacks import algorithm_of, feeding, serving
+from calib.runtime.tensorrt.network import network_layers_to_pin
 from calib.table.header import ENTROPY2, make_header, parse_header
 from calib.table.table import TABLE, Table
-from calib.text import counted
+from calib.text import counted, some
 
-_SAMPLES_TO_CHECK = 16
 _REPLACE = "Choose another table_path, or pass read_cache=False to replace it."
 
 
@@ -74,30 +75,32 @@ class Int8EntropyCalibrator:
         if is_module(model) and self._data is not None:
             model, self._data = model_and_stream(model, self._data, plugins)
         self._model = loaded = load_model(model, plugins)
-        is_measured = method == "auto" and not options.get("match_tensorrt")
         if (table := self._existing_table(loaded)) is not None:
-            if is_measured and options.get("max_float") != 0:
-                self._check_current(table, loaded)
+            if method == "auto" and not options.get("match_tensorrt") and options.get("max_float") != 0:
+                self._check_current(table, loaded, options)
             return table
-        stream = self._fresh_stream(loaded.inputs, loaded)
-        plain = None if method == "auto" else method
-        result = calibrate(loaded, stream, self._table_path, method=plain, prefer_entropy=True, **options)
+        stream = self._fresh_stream(loaded.inputs)
+        # None lets an option such as `match_tensorrt` imply its method.
+        named = None if method == "auto" else method
+        result = calibrate(loaded, stream, self._table_path, method=named, prefer_entropy=True, **options)
         if not result.passed:
             raise CalibError(" ".join([*result.missed, str(result.verdict)]))
         assert result.table is not None
         return result.table
 
-    def _check_current(self, table: Table, model: Model) -> None:
+    def _check_current(self, table: Table, model: Model, options: Mapping[str, Any]) -> None:
         """A cache does not say which weights it is for, but a few samples show whether it still serves."""
-        from calib.quantize.evaluate import evaluate
+        from calib.quantize.tables import ruins
 
-        if isinstance(self._data, BatchStream) and self._data.count:
-            few = replace(self._data.data, limit=_SAMPLES_TO_CHECK, first_batch=0, max_batches=None)
-            evaluation = evaluate(model, table, BatchStream.over(few)).outcomes[0].evaluation
-            if evaluation and evaluation.grade == POOR and not evaluation.blank:
-                raise CalibError(
-                    f"{self._table_path} ruins {model.name}, so it may be for older weights. {_REPLACE}"
-                )
+        # Whatever is read from an iterator would be missing later.
+        if not isinstance(self._data, BatchStream | np.ndarray | list | dict):
+            return
+        stream = as_stream(self._data).for_model(model)
+        where = {name: options[name] for name in ("device", "threads", "memory") if name in options}
+        if stream.count and ruins(table, model, stream, **where):
+            raise CalibError(
+                f"{self._table_path} ruins {model.name}, so it may be for older weights. {_REPLACE}"
+            )
 
     def tensorrt(self, model: Any = None, *, algorithm: str | None = None) -> Any:
         """Returns a calibrator for `config.int8_calibrator`. Build inside `with` it, so that errors are raised.
@@ -119,8 +122,9 @@ class Int8EntropyCalibrator:
         loaded, inputs = self._model_and_inputs(model)
         if (table := self._existing_table(loaded)) is not None:
             complete = with_parser_lines(table, model) if hasattr(model, "get_layer") else table
+            _tell_of_float_layers(complete, loaded or model)
             return serving(trt, complete, algorithm or algorithm_of(table))
-        batches = partial(full_batches, self._fresh_stream(inputs, loaded))
+        batches = partial(full_batches, self._fresh_stream(inputs))
         return feeding(trt, batches, self._save, algorithm or ENTROPY2)
 
     def _model_and_inputs(self, given: Any) -> tuple[Model | None, tuple[InputSpec, ...]]:
@@ -144,7 +148,7 @@ class Int8EntropyCalibrator:
         )
         return table
 
-    def _fresh_stream(self, inputs: tuple[InputSpec, ...], model: Model | None) -> BatchStream:
+    def _fresh_stream(self, inputs: tuple[InputSpec, ...]) -> BatchStream:
         """A copy, so that the caller's stream stays where it is. Raises if the table could not be written."""
         if self._data is None:
             if self._read_cache and self._table_path:
@@ -163,3 +167,18 @@ class Int8EntropyCalibrator:
     def _save(self, table: Table) -> None:
         if self._table_path is not None:
             table.write(self._table_path)
+
+
+def _tell_of_float_layers(table: Table, model: Any) -> None:
+    """`model` is a `Model` or an `INetworkDefinition`. Without either, nothing shows which lines are missing."""
+    if isinstance(model, Model):
+        from calib.quantize.tables import layers_to_pin
+
+        layers = layers_to_pin(model, table)
+    else:
+        layers = network_layers_to_pin(model, table) if hasattr(model, "get_layer") else []
+    if layers:
+        notify(
+            f"The table leaves {counted(len(layers), 'layer')} in float: {some(layers, 3)}. Set BuilderFlag.FP16 too, "
+            "or they run in FP32 and never on DLA. `calib build` does that, and also pins their precision."
+        )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from calib.errors import CalibError, notify
+from calib.errors import CalibError, notify, option
 from calib.files import PathLike
 from calib.graph.edits import Editor
 from calib.graph.model import Model
@@ -37,12 +37,14 @@ class QdqModel:
     _plan: Plan = field(repr=False)
     _precision: str
     _sources: tuple[Path, ...] = field(repr=False)
+    # Where the rest was made float16: the layers that stay in float32, with the reasons.
+    _float32_layers: Mapping[str, str] | None = field(default=None, repr=False)
 
     @classmethod
     def of_float16(cls, narrowed: Float16, source: Model) -> "QdqModel":
         """A model with no Q/DQ nodes. Its `float_layers` are those that stay in float32."""
         plan = Plan({}, tuple(find_layers(source.ir.graph)), narrowed.float32_layers)
-        return cls(narrowed.model, plan, "fp16", _files_of(source))
+        return cls(narrowed.model, plan, "fp16", _files_of(source), narrowed.float32_layers)
 
     @property
     def int8_layers(self) -> tuple[str, ...]:
@@ -101,13 +103,13 @@ def assemble(
     model, written = _with_guards_moved(model, plan, reference)
     if fp16:
         narrowed = in_float16(model, reference.examples, scales)
-        model, nodes = narrowed.model, narrowed.nodes
+        model, nodes, float32 = narrowed.model, narrowed.nodes, narrowed.float32_layers
     else:
         model = model.with_graph(model.copy_ir())
-        nodes = producers(model.ir.graph)
+        nodes, float32 = producers(model.ir.graph), None
     write_qdq(model.ir.graph, written, nodes)
     record_source(model.ir, reference.model)
-    return QdqModel(model.with_graph(model.ir), plan, format.name, _files_of(reference.model))
+    return QdqModel(model.with_graph(model.ir), plan, format.name, _files_of(reference.model), float32)
 
 
 def _files_of(model: Model) -> tuple[Path, ...]:
@@ -116,6 +118,11 @@ def _files_of(model: Model) -> tuple[Path, ...]:
 
 def runnable(quantized: QdqModel) -> Model:
     return quantized._model
+
+
+def float32_layers(quantized: QdqModel) -> Mapping[str, str] | None:
+    """None unless the model was made float16."""
+    return quantized._float32_layers
 
 
 def _with_guards_moved(model: Model, plan: Plan, reference: Reference) -> tuple[Model, Plan]:
@@ -138,7 +145,7 @@ def _with_guards_moved(model: Model, plan: Plan, reference: Reference) -> tuple[
     if mismatch := Reference(model, reference.examples).mismatch(moved := model.with_graph(edited)):
         raise CalibError(
             f"The attention of {model.name} cannot be quantized, because without its NaN guard {mismatch}. "
-            "Keep its MatMul nodes in float with --exclude."
+            f"Keep its MatMul nodes in float with {option('exclude')}."
         )
     return moved, plan
 
@@ -155,5 +162,6 @@ def _check_weights(plan: Plan) -> None:
     }:
         notify(
             f"The weight scale of {counted(sum(floored.values()), 'filter')} with all weights at or near zero "
-            f"was raised to {SCALE_FLOOR:.2g}, in {some(list(floored), 3)}."
+            f"was raised to {SCALE_FLOOR:.2g}, in {some(list(floored), 3)}.",
+            expected=True,
         )

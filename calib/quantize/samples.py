@@ -14,6 +14,7 @@ from calib.data.batch_stream import BatchStream
 from calib.data.batching import decoded
 from calib.data.sample import Sample
 from calib.graph.inputs import Feeds
+from calib.quantize.steps.probe import PROBE_SAMPLES
 from calib.runtime.device import Device
 from calib.stats.methods.method import Method
 from calib.stats.statistics import Statistics
@@ -27,23 +28,31 @@ EXTREMES = 8
 _COPY_TOLERANCE = 0.05
 # A large input is compared by the means of so many parts, in which a sensor's noise cancels.
 _PARTS = 4096
+# Comparing so few of them first rules out nearly all that are no copies.
+_FIRST_PARTS = 16
 # Fewer values than this may each have a unit of their own, so only equal ones are copies.
 _FEWEST_LIKE_VALUES = 256
 
 
-def draw(samples: Iterable[Sample], count: int) -> list[Sample]:
-    """In an order in which any first few stand for all, even of a set that is sorted by class."""
-    return heapq.nsmallest(count, samples, key=lambda sample: turns_of([sample.position])[0])
+@dataclass(frozen=True)
+class Quota:
+    """How many samples a job may use. Only steps that change weights need any `to_fit`."""
 
+    to_fit: int
+    has_gates: bool
 
-def extreme_positions(statistics: Statistics) -> list[int]:
-    """The samples in which tensors rise furthest above their usual values. Only they show what clipping does."""
-    heights: dict[int, float] = defaultdict(float)
-    usual = Method("percentile", percentile=99.9)
-    for name, position in statistics.extremes.items():
-        if (histogram := statistics.histograms[name]).peak:
-            heights[position] += math.log(histogram.peak / usual.threshold(histogram)) ** 2
-    return heapq.nlargest(EXTREMES, heights, key=heights.__getitem__)
+    @property
+    def held_out_share(self) -> float:
+        return 1 / 2 if self.has_gates else 1 / 4
+
+    @property
+    def pool(self) -> int:
+        """Those that are divided up. The samples `to_fit` come on top, so that they change no other part."""
+        return round((HELD_OUT_FOR_GATES if self.has_gates else HELD_OUT) / self.held_out_share)
+
+    @property
+    def total(self) -> int:
+        return self.pool + self.to_fit
 
 
 @dataclass(frozen=True)
@@ -53,47 +62,84 @@ class Split:
     held_out: Sequence[Sample]
     extremes: Sequence[Sample]
     choosing: Sequence[Sample]
-    fitting: Sequence[Sample]
+    # To choose on too where nothing is fitted, and otherwise to fit on, with the `extra` ones.
+    spare: Sequence[Sample]
+    extra: Sequence[Sample]
     copies: int
+
+    @property
+    def fitting(self) -> list[Sample]:
+        return [*self.spare, *self.extra]
+
+    @property
+    def compared(self) -> list[Sample]:
+        """Those on which candidates are compared. Methods are tried on the first few, so few of those are extreme."""
+        half = PROBE_SAMPLES // 2
+        first = [*self.extremes[:half], *self.choosing[: 3 * half]]
+        return [*first, *self.extremes[half:], *self.choosing[3 * half :], *self.spare][:TO_CHOOSE_ON]
+
+    @property
+    def probed(self) -> list[Sample]:
+        """The most extreme samples, and as many ordinary ones."""
+        half = PROBE_SAMPLES // 2
+        return self.compared[:half] + self.compared[half:][-half:]
 
     @property
     def count(self) -> int:
         return len(self.held_out) + len(self.extremes) + len(self.choosing) + len(self.fitting)
 
 
-def samples_wanted(to_fit: int, *, for_gates: bool) -> int:
-    """How many to draw for `split`: more than it takes, in case some are copies."""
-    return to_fit + (2 * HELD_OUT_FOR_GATES if for_gates else 4 * HELD_OUT)
+def draw(samples: Iterable[Sample], count: int) -> list[Sample]:
+    """In an order in which any first few stand for all, even of a set that is sorted by class."""
+    return heapq.nsmallest(count, samples, key=lambda sample: turns_of([sample.position])[0])
 
 
 def split(
-    drawn: Sequence[Sample],
-    extremes: Sequence[Sample],
-    stream: BatchStream,
-    device: Device,
-    *,
-    to_fit: int,
-    for_gates: bool,
+    samples: Iterable[Sample], statistics: Statistics, quota: Quota, stream: BatchStream, device: Device
 ) -> Split:
-    """A quarter is held out, or a half for gates, and a fifth is to choose on. `to_fit` changes only `fitting`."""
+    """Of a small set, a quarter is held out, or a half for gates, and a fifth is to choose on."""
+    drawn, reaching = _draw_with_extremes(samples, quota.total, _extreme_positions(statistics))
+    pool, extra = drawn[: quota.pool], drawn[quota.pool :]
     originals = _Originals(stream, device)
-    extremes = list(originals.among(extremes))
-    known = {sample.position for sample in extremes}
-    drawn, more = drawn[: (ends := samples_wanted(0, for_gates=for_gates))], drawn[ends:]
-    rest = originals.among([sample for sample in drawn if sample.position not in known])
-    most, share = (HELD_OUT_FOR_GATES, 2) if for_gates else (HELD_OUT, 4)
-    wanted = min(most, len(drawn) // share) + TO_CHOOSE_ON
-    first = list(islice(rest, wanted))
-    copies = originals.copies
-    count = len(first) + len(extremes) if len(first) < wanted else len(drawn) * wanted // (wanted + copies)
-    rest = chain(rest, originals.among([sample for sample in more if sample.position not in known]))
-    # In a small set most samples are extreme in some tensor, so few can be spared for that.
-    spared = max(1, count // 8)
-    extremes, first = extremes[:spared], first + extremes[spared:]
-    held = min(most, count // share, len(first))
-    chosen = held + min(TO_CHOOSE_ON - len(extremes), math.ceil(count / 5))
-    fitting = first[chosen:] + list(islice(rest, max(0, to_fit - len(first[chosen:]))))
-    return Split(first[:held], extremes, first[held:chosen], fitting, copies)
+    extremes = list(originals.among(reaching))
+    # Telling copies apart means decoding, so no more is taken from the pool than may be needed.
+    fresh = originals.among(pool)
+    taken = list(islice(fresh, int(len(pool) * quota.held_out_share) + TO_CHOOSE_ON))
+    count, copies = max(1, round(len(pool) * originals.share)), originals.copies
+
+    # In a small set most samples are extreme in some tensor, so few can be set aside for that.
+    most_extremes = max(1, count // 8)
+    extremes, rest = extremes[:most_extremes], iter(taken + extremes[most_extremes:])
+    held_out = list(islice(rest, int(count * quota.held_out_share)))
+    choosing = list(islice(rest, min(TO_CHOOSE_ON - len(extremes), math.ceil(count / 5))))
+    spare = list(rest)
+    more = islice(chain(fresh, originals.among(extra)), max(0, quota.to_fit - len(spare)))
+    return Split(held_out, extremes, choosing, spare, list(more), copies)
+
+
+def _extreme_positions(statistics: Statistics) -> list[int]:
+    """The samples in which tensors rise furthest above their usual values. Only they show what clipping does."""
+    heights: dict[int, float] = defaultdict(float)
+    usual = Method("percentile", percentile=99.9)
+    for name, position in statistics.extremes.items():
+        if (histogram := statistics.histograms[name]).peak:
+            heights[position] += math.log(histogram.peak / usual.threshold(histogram)) ** 2
+    return heapq.nlargest(EXTREMES, heights, key=heights.__getitem__)
+
+
+def _draw_with_extremes(
+    samples: Iterable[Sample], count: int, positions: Sequence[int]
+) -> tuple[list[Sample], list[Sample]]:
+    """The drawn samples and those at `positions`, in one pass, since a pipe allows no more."""
+    found: dict[int, Sample] = {}
+
+    def noted(sample: Sample) -> Sample:
+        if sample.position in positions:
+            found[sample.position] = sample
+        return sample
+
+    drawn = draw(map(noted, samples), count)
+    return drawn, [found[position] for position in positions if position in found]
 
 
 class _Originals:
@@ -101,17 +147,26 @@ class _Originals:
 
     def __init__(self, stream: BatchStream, device: Device) -> None:
         self._stream, self._device = stream, device
-        self._seen: dict[bytes, list[np.ndarray]] = {}
+        self._positions: set[int] = set()
+        self._sketches: dict[bytes, _Sketches] = defaultdict(_Sketches)
         self.copies = 0
 
+    @property
+    def share(self) -> float:
+        """Of the samples that were looked at so far."""
+        return 1 - self.copies / max(1, len(self._positions))
+
     def among(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Those that are like none before them, in this call or an earlier one."""
         for found in self._device.map(self._sketched, samples):
             for sample, (exact, sketch) in found:
-                others = self._seen.setdefault(exact, [])
-                if any(_is_copy(sketch, other) for other in others):
+                if sample.position in self._positions:
+                    continue
+                self._positions.add(sample.position)
+                if self._sketches[exact].has_copy_of(sketch):
                     self.copies += 1
                 else:
-                    others.append(sketch)
+                    self._sketches[exact].add(sketch)
                     yield sample
 
     def _sketched(self, sample: Sample) -> list[tuple[Sample, tuple[bytes, np.ndarray]]]:
@@ -136,5 +191,22 @@ def _sketch(feeds: Feeds) -> tuple[bytes, np.ndarray]:
     return digest.digest(), parts.mean(1, dtype=np.float32)
 
 
-def _is_copy(sketch: np.ndarray, other: np.ndarray) -> bool:
-    return bool(np.abs(sketch - other).max() <= _COPY_TOLERANCE * np.ptp(sketch))
+class _Sketches:
+    """The sketches of samples that share a digest."""
+
+    def __init__(self) -> None:
+        self._all: list[np.ndarray] = []
+        self._first_parts = np.empty((0, _FIRST_PARTS), np.float32)
+
+    def add(self, sketch: np.ndarray) -> None:
+        self._all.append(sketch)
+        self._first_parts = np.vstack([self._first_parts, _spread(sketch)])
+
+    def has_copy_of(self, sketch: np.ndarray) -> bool:
+        tolerance = _COPY_TOLERANCE * np.ptp(sketch)
+        near = np.flatnonzero(np.abs(self._first_parts - _spread(sketch)).max(1) <= tolerance)
+        return any(np.abs(self._all[index] - sketch).max() <= tolerance for index in near)
+
+
+def _spread(sketch: np.ndarray) -> np.ndarray:
+    return np.asarray(sketch[np.linspace(0, len(sketch) - 1, _FIRST_PARTS).astype(int)])

@@ -19,6 +19,7 @@ from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.fusion import fused_chains
 from calib.graph.patterns.layers import Edge, Layer, edges_from
 from calib.graph.plugins import Plugins
+from calib.graph.queries import constant
 from calib.judge.noise import decibels, energy
 from calib.judge.panel import Panel
 from calib.judge.rules import Decode, Rules, labelled
@@ -118,6 +119,11 @@ def sensitivity(
         values = [*(value_at(quantized, edge) for edge in edges), quantized.values[chains[layer.output][-1]]]
         return [edge for value in values for edge in edges_from(value)] if mode == "cache" else edges
 
+    def is_on_grid(edge: Edge) -> bool:
+        """A tuned model's weights are rounded already, so what that cost can no longer be measured."""
+        weights = constant(value_at(quantized, edge)).astype(np.float32)
+        return mode == "qdq" and np.allclose(plan.specs[edge].fake_quantize(weights), weights, 2e-3, 0)
+
     losses = prober.each_loss(
         [plan.only(part) for each in layers for part in ([each.weights], activations(each))]
     )
@@ -127,7 +133,7 @@ def sensitivity(
         (
             layer.name,
             layer.op,
-            decibels(weights) if layer.weights else math.nan,
+            decibels(weights) if layer.weights and not is_on_grid(layer.weights) else math.nan,
             decibels(inputs),
             macs[layer.name],
         )

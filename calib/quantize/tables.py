@@ -1,35 +1,45 @@
-"""A job's table, by one method or by the search, with the outcome that describes it."""
+"""A job's table, by one method or by the search."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from calib.data.batch_stream import BatchStream
 from calib.errors import CalibError, option
 from calib.findings import Finding
+from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.attention import find_attention
 from calib.graph.patterns.fusion import fused_chains
 from calib.graph.patterns.head import after_layers, before_head
+from calib.graph.patterns.layers import find_layers
 from calib.graph.queries import name_of, operand, writes
-from calib.judge.judge import FAIR, POOR
-from calib.quantize.bench import Bench, Found
+from calib.judge.panel import judged_tensors
+from calib.judge.rules import Rules
+from calib.quantize.bench import Bench, is_poor
 from calib.quantize.float_model import Stripped
-from calib.quantize.job import Job
 from calib.quantize.parser_lines import completed
+from calib.quantize.plan.cache import place_as_cache
 from calib.quantize.plan.write_qdq import simulated
 from calib.quantize.prepare import prepare
-from calib.quantize.result import Outcome, StepRow
+from calib.quantize.product import Found, Product
+from calib.quantize.reference import Reference
+from calib.quantize.result import Outcome
+from calib.quantize.samples import draw
+from calib.quantize.scorer import Scorer
 from calib.quantize.search import SAFE_METHOD
 from calib.quantize.simulation import layer_rows
 from calib.quantize.targets import Cache
+from calib.runtime.batches import Batches
+from calib.runtime.choice import Workload, choose_device
+from calib.runtime.tensorrt.network import names_to_pin
 from calib.stats.checks import check
 from calib.stats.methods.method import METHODS, Method, scale_for
 from calib.stats.statistics import Statistics
 from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
 from calib.table.table import Table
-from calib.text import counted
 
-_TUNE = "`calib tune` makes a more accurate Q/DQ model, which TensorRT 8 to 10 also accept on the GPU."
+_SAMPLES_TO_CHECK = 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class TableRule:
     quantize_head: bool = False
     algorithm: str = ENTROPY2
     trt_version: str = DEFAULT_VERSION
+    prefer_entropy: bool = False
 
     def __post_init__(self) -> None:
         make_header(self.trt_version, self.algorithm)
@@ -72,8 +83,13 @@ class TableRule:
         patterns = [exclude] if isinstance(exclude, str) else list(exclude)
         return cls(None if name == "auto" else Method(name, **settings), patterns, **rest)
 
+    @property
+    def plain_method(self) -> Method:
+        """The one that is used where nothing is measured."""
+        return self.method or Method(SAFE_METHOD)
+
     def table(self, statistics: Statistics) -> Table:
-        method = self.method or Method(SAFE_METHOD)
+        method = self.plain_method
         return statistics.table(
             method.name,
             percentile=method.percentile,
@@ -85,122 +101,134 @@ class TableRule:
         )
 
 
-@dataclass(frozen=True)
-class Made:
-    """`method` says in words how the table was made, and `facts` say so for JSON."""
+def make_table(bench: Bench, rule: TableRule, name: str, stripped: Stripped | None = None) -> Product[Table]:
+    """A method's table is judged only if there is a gate to meet. `stripped` has scales that are to be kept."""
+    job, plain = bench.job, rule.table(bench.statistics)
 
-    table: Table
-    outcome: Outcome
-    method: str
-    facts: Mapping[str, Any]
-    steps: Sequence[StepRow] = ()
-    findings: Sequence[Finding] = field(default_factory=list)
-    is_refused: bool = False
+    def finished(table: Table) -> Table:
+        return completed(stripped.table(table) if stripped else table, job.model)
 
-    @classmethod
-    def unmeasured(cls, table: Table, name: str, rule: TableRule) -> "Made":
-        method = rule.method or Method(SAFE_METHOD)
-        return cls(table, Outcome(name, "cache"), str(method), {"method": method.name, "measured": None})
+    if rule.method and not job.goal.gates:
+        return unmeasured(finished(plain), job.model, name)
+    reference = bench.reference
+    try:
+        target = Cache(_measurable(reference, job.rules), stripped.scales if stripped else {})
+    except CalibError as obstacle:
+        if job.goal.gates:
+            raise
+        message = f"The table has {SAFE_METHOD}'s ranges, whose effect could not be measured."
+        finding = Finding("not-measured", "warning", None, message, str(obstacle))
+        return replace(unmeasured(finished(plain), job.model, name), findings=[finding])
+    if rule.method:
+        return _judged(bench, target, finished(plain), name, None)
+
+    unfit = _unfit(bench, target, quantize_head=rule.quantize_head)
+    left_out = unfit | (stripped.float_inputs if stripped else set())
+    safe = {line: scale for line, scale in plain.items() if line not in left_out}
+    found = _search(bench, target, safe, prefer_entropy=rule.prefer_entropy)
+    product = _judged(bench, target, finished(Table(found.candidate.scales, plain.header)), name, found)
+    # Leaving out a line hides no NaN, which is a fault of the model or of the data.
+    non_finite = (each for each in check(bench.statistics, unfit) if each.rule == "non-finite")
+    return replace(product, findings=[*product.findings, *non_finite])
 
 
-def plain_table(
-    job: Job, statistics: Statistics, rule: TableRule, name: str, stripped: Stripped | None
-) -> Made:
-    """It is judged only if there is a gate to meet."""
-    table = rule.table(statistics)
-    made = Made.unmeasured(completed(stripped.table(table) if stripped else table, job.model), name, rule)
-    if not job.goal.gates:
-        return made
-    bench = Bench(job, statistics)
-    target = Cache(prepare(bench.reference, needs_layers=False).model)
-    return replace(made, outcome=_judged(bench, target, made.table, name), findings=list(bench.findings()))
+def unmeasured(table: Table, model: Model | None, name: str) -> Product[Table]:
+    return Product(table, Outcome(name, "cache", tensorrt=_how_to_build(model, table)))
 
 
-def measured_table(
-    bench: Bench,
-    rule: TableRule,
-    name: str,
-    stripped: Stripped | None = None,
-    *,
-    prefer_entropy: bool = False,
-) -> Made:
-    job, statistics = bench.job, bench.statistics
-    target = Cache(prepare(bench.reference, needs_layers=False).model, stripped.scales if stripped else {})
-    safe = rule.table(statistics)
-    unfit = _unfit(target, statistics, quantize_head=rule.quantize_head) - target.needed
-    lines = [line for line in safe if line not in unfit and not (stripped and line in stripped.float_inputs)]
-    ranges = {each: statistics.thresholds(Method(each)) for each in METHODS if each != SAFE_METHOD}
-    tables = {each: {line: scale_for(ranges[each][line]) for line in lines} for each in ranges}
-    then = [target.preferring("entropy's ranges", tables["entropy"])] if prefer_entropy else []
-    # Nothing measures the ranges inside fused kernels, which DLA and some builds do round.
-    tables = {SAFE_METHOD: {line: safe[line] for line in lines}} | {
-        each: {line: table[line] if line in target.stored else safe[line] for line in lines}
-        for each, table in tables.items()
-    }
-    found = bench.search(target, tables, then)
-    table = Table(found.candidate.scales, safe.header)
-    table = completed(stripped.table(table) if stripped else table, job.model)
+def layers_to_pin(model: Model, table: Table) -> list[str]:
+    """The layers that `table` leaves in float by omitting lines, as TensorRT's parser names them."""
+    layers = find_layers(model.ir.graph)
+    return names_to_pin(model, layers, place_as_cache(model, layers, table).float_layers)
 
-    outcome = _judged(bench, target, table, name, found)
-    assert outcome.evaluation
-    is_refused = bench.refuses(outcome.evaluation)
-    start = found.trial.lineage[0].candidate.scales
-    moved = sum(scale != start[line] for line, scale in found.candidate.scales.items())
-    measured = {
-        "samples": found.trial.score.evaluation.samples,
-        "based_on": found.method,
-        "ranges_moved": moved,
-        "lines_dropped": [line for line in start if line not in found.candidate.scales],
-    }
-    return Made(
-        table,
-        outcome,
-        f"measured, starting from {found.method}"
-        + (f", with {counted(moved, 'range')} moved" if moved else ""),
-        {"method": "auto", "measured": measured, "samples_held_out": outcome.evaluation.samples},
-        found.steps,
-        [*bench.findings(), *(each for each in check(statistics, unfit) if each.rule == "non-finite")],
-        is_refused,
+
+def ruins(table: Table, model: Model, stream: BatchStream, **where: Any) -> bool:
+    """Whether a few samples show the table to be poor. Where they can show nothing, it is not."""
+    device = choose_device(**where, workload=Workload(model, stream, passes=2, samples=_SAMPLES_TO_CHECK))
+    few = Batches(device, model, stream, draw(stream.samples(), _SAMPLES_TO_CHECK), device.memory.samples)
+    try:
+        target = Cache(_measurable(Reference(model, [few[0].feeds]), Rules()))
+    except CalibError:
+        return False
+    (evaluation,) = Scorer(device, model, few, Rules()).evaluate(
+        [simulated(target.model, target.start(table).plan)]
     )
+    return is_poor(evaluation)
 
 
-def _judged(bench: Bench, target: Cache, table: Table, name: str, found: Found | None = None) -> Outcome:
-    candidate = target.start(table)
-    model, plan, costs = candidate.model, candidate.plan, bench.costs(target.model)
-    evaluation = bench.evaluate(simulated(model, plan), found)
-    needs_fp16 = any(layer.name in plan.float_layers and not layer.obstacle for layer in plan.layers)
+def _measurable(reference: Reference, rules: Rules) -> Model:
+    """The model in which a table is simulated. The error says why there is none."""
+    model = reference.model
+    tensors, _ = judged_tensors(model, rules)
+    if all(name in model.blocked or model.values[name].producer() is None for name in tensors):
+        raise CalibError(
+            f"Nothing in {model.name} runs before a plugin node. Give its reference with {option('plugin')}."
+        )
+    return prepare(reference, needs_layers=False).model
+
+
+def _search(bench: Bench, target: Cache, safe: Mapping[str, float], *, prefer_entropy: bool) -> Found:
+    """`safe` has the safe method's scale for each tensor that may have a line."""
+
+    def scales(method: str, lines: Iterable[str]) -> dict[str, float]:
+        ranges = bench.statistics.thresholds(Method(method), lines)
+        return {**safe, **{line: scale_for(range_) for line, range_ in ranges.items()}}
+
+    # Nothing measures the ranges inside fused kernels, which DLA and some builds do round. So those stay safe.
+    stored = [line for line in safe if line in target.stored]
+    tables = {SAFE_METHOD: safe} | {each: scales(each, stored) for each in METHODS if each != SAFE_METHOD}
+    then = [target.preferring("entropy's ranges", scales("entropy", safe))] if prefer_entropy else []
+    return bench.search(target, tables, then)
+
+
+def _judged(bench: Bench, target: Cache, table: Table, name: str, found: Found | None) -> Product[Table]:
+    plan, costs = target.start(table).plan, bench.costs(target.model)
     outcome = Outcome(
         name,
         "cache",
-        evaluation=evaluation,
-        layers=layer_rows(model, plan, plan.float_layers, costs),
-        tensorrt="It is for TensorRT 8 to 10 and DLA."
-        + " Build it with FP16 enabled for its float layers, as `calib build` does." * needs_fp16,
+        evaluation=bench.evaluate(simulated(target.model, plan), found),
+        layers=layer_rows(target.model, plan, plan.float_layers, costs),
+        tensorrt=_how_to_build(target.model, table),
         speed=costs.forecast(plan) if plan.quantized_layers else None,
     )
-    remedies = {FAIR: _TUNE, POOR: _TUNE}
-    if found and bench.refuses(evaluation):
-        remedies[POOR] = (
-            f"No table is written. {_TUNE} To have a table anyway, set {option('max_float')} to 0."
+    if found is None:
+        remedy = f"Set {option('method')} to auto for a table that is measured and repaired."
+    else:
+        remedy = (
+            f"`calib tune` with {option('export')} makes a more accurate Q/DQ model, "
+            "which TensorRT 8 to 10 also accept on the GPU."
         )
-    return outcome.judged(bench.job.goal.gates, remedies.get(evaluation.grade))
+    return bench.judged(table, outcome, remedy, found, is_plain=found is None)
 
 
-def _unfit(target: Cache, statistics: Statistics, *, quantize_head: bool) -> set[str]:
+def _how_to_build(model: Model | None, table: Table) -> str:
+    use = "It is for TensorRT 8 to 10 and DLA."
+    if model and layers_to_pin(model, table):
+        return f"{use} Build it with FP16 enabled for its float layers, as `calib build` does."
+    return use
+
+
+def _unfit(bench: Bench, target: Cache, *, quantize_head: bool) -> set[str]:
     """The tensors that INT8 cannot hold, whatever the samples show."""
-    graph = target.model.ir.graph
+    graph, statistics = target.model.ir.graph, bench.statistics
     chains = fused_chains(graph)
     of_layers = {
         name for node in graph if has_trait(node, Trait.LAYER) for name in chains[name_of(node.outputs[0])]
     }
-    # An attention mask is all zero in samples that have no padding.
-    names = {
-        each.tensor
-        for each in check(statistics)
-        if each.tensor and not (each.rule == "all-zero" and each.tensor in of_layers)
-    }
-    names |= {name_of(operand(block.softmax, 0)) for block in find_attention(graph)}
+    tail = {name_of(value) for node in after_layers(graph) for value in writes(node)} - of_layers
+    must_quantize = bench.job.goal.max_float == 0
+    names = {name_of(operand(block.softmax, 0)) for block in find_attention(graph)}
+    for finding in check(statistics):
+        # A layer that is never active can stay in INT8. A mask, which is zero where nothing is padded, cannot.
+        is_idle_layer = finding.rule == "all-zero" and finding.tensor in of_layers
+        # With no float layers allowed, a Concat that layers read keeps its line.
+        is_kept_join = finding.rule == "mixed-ranges" and finding.tensor not in tail and must_quantize
+        if finding.tensor and not (is_idle_layer or is_kept_join):
+            names.add(finding.tensor)
     # Past a head or a top-k, a small error swaps whole rows, and there is no layer left to speed up.
     if not quantize_head and set(before_head(graph)) != set(target.model.outputs):
-        names |= {name_of(value) for node in after_layers(graph) for value in writes(node)} - of_layers
-    return names | {name for name, origin in target.origins.items() if origin in names}
+        names |= tail
+    names |= {name for name, origin in target.origins.items() if origin in names}
+    # Even an input needs no line if it has no values, as a decoder's first keys have none.
+    empty = {name for name, each in statistics.histograms.items() if not (each.total or each.non_finite)}
+    return (names - target.needed) | empty

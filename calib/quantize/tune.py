@@ -1,51 +1,48 @@
 """`tune`: from a float model and samples to the most accurate Q/DQ model found."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from calib.data.batch_stream import BatchStream
 from calib.data.model_and_data import model_and_stream
 from calib.data.sources import Data
-from calib.errors import CalibError, option
+from calib.errors import CalibError, notify, option
 from calib.files import PathLike
-from calib.findings import Findings
+from calib.findings import Finding
 from calib.graph.load import ModelLike
 from calib.graph.plugins import Plugins
-from calib.judge.evaluation import Evaluation
 from calib.judge.gates import Gates
-from calib.judge.judge import FAIR, POOR
+from calib.judge.judge import GRADES
 from calib.judge.rules import DEFAULT_CONFIDENCE, Decode, Labels, Metric, Rules
 from calib.outputs import QUANTIZED_MODEL, together
 from calib.progress import staged_progress
-from calib.quantize.bench import VERDICT_STAGE, Bench, Found, tell_findings
+from calib.quantize.account import tuning_result
+from calib.quantize.bench import VERDICT_STAGE, Bench
 from calib.quantize.float16 import float16_model
 from calib.quantize.job import STATISTICS_STAGE, Job
 from calib.quantize.plan.exclusions import find_exclusions
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import FP8, NumberFormat, number_format
 from calib.quantize.prepare import prepare
-from calib.quantize.qdq_model import QdqModel, assemble, runnable
-from calib.quantize.result import Outcome, Result
+from calib.quantize.product import Found, Product
+from calib.quantize.qdq_model import QdqModel, assemble, float32_layers, runnable
+from calib.quantize.result import QUANTIZED, LayerRow, Outcome, Result
 from calib.quantize.search import FLOAT_LAYERS, METHODS_STAGE, Goal
-from calib.quantize.sensitivity import sensitivity as rank_layers
 from calib.quantize.simulation import layer_rows, simulation
-from calib.quantize.tables import TableRule, measured_table
+from calib.quantize.tables import TableRule, make_table
 from calib.quantize.targets import Qdq
 from calib.runtime.resources import quick_collections, within_threads
-from calib.stats.checks import check
 from calib.stats.methods.method import METHODS
 from calib.table.header import DEFAULT_VERSION
-from calib.table.table import TABLE
+from calib.table.table import TABLE, Table
 from calib.table.targets import Feature, Release, requirements
+from calib.text import counted, some
 
 FP16 = "fp16"
 # About so many forward passes for each sample.
 _PASSES = 8
 # More samples to fit on gain nothing measurable.
-_SAMPLES_TO_FIT = 512
+_SAMPLES_TO_FIT = 256
 _STAGES = (STATISTICS_STAGE, METHODS_STAGE, *(step.name for step in (*Qdq.steps, *Qdq.last_steps)))
 
 
@@ -101,6 +98,7 @@ def tune(
     """
     format = None if str(precision).lower() == FP16 else number_format(precision)
     patterns, release = [exclude] if isinstance(exclude, str) else list(exclude), Release.named(trt_version)
+    wants_model = export is not None or output is None
     wants_table = output is not None or (export is None and format is not None and release.takes_tables)
     rule = TableRule(exclude=patterns, trt_version=trt_version) if wants_table else None
     gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
@@ -111,81 +109,56 @@ def tune(
         Goal(gates, max_float),
         outputs=[(export, QUANTIZED_MODEL), (output, TABLE)],
         passes=_PASSES,
-        to_fit=_SAMPLES_TO_FIT if format else 0,
+        to_fit=_SAMPLES_TO_FIT if format and wants_model else 0,
         device=device,
         threads=threads,
         memory=memory,
     )
-    find_exclusions(job.model, job.model, patterns)
+    find_exclusions(job.model, job.model, patterns)  # Refuses a wrong pattern.
     bench = Bench(job, job.count())
 
-    tuned = table = None
-    if export is not None or output is None:
-        name = str(export or f"The {str(precision).upper()} model")
-        is_typed = format is FP8 or not release.takes_tables
-        if fp16 is None and not (is_typed and release.takes(Feature.FLOAT16_SCALES)):
-            fp16 = False
-        tuned = _quantized(bench, format, patterns, fp16, name) if format else _float16(bench, name)
-    if rule:
-        table = measured_table(bench, rule, str(output or "The table"))
-
-    outcomes, passed = [], True
+    tuned, name = None, str(export or f"The {str(precision).upper()} model")
+    if wants_model and format:
+        tuned = _quantized(bench, format, patterns, _float16_wanted(fp16, format, release), name)
+    elif wants_model:
+        tuned = _float16(bench, name)
+    table = rule and make_table(bench, rule, str(output or "The table"))
+    if tuned and table:
+        table = _beside_a_model(table, is_wanted=output is not None)
     with together():
-        for made, path in ((tuned, export), (table, output)):
-            if made is not None:
-                is_written = path is not None and not made.is_refused
-                if path is not None and is_written:
-                    (made.model if isinstance(made, _Tuned) else made.table).write(path)
-                outcomes.append(replace(made.outcome, path=Path(path) if path and is_written else None))
-                # A table that was not asked for is only a by-product.
-                is_wanted = path is not None or made is tuned
-                passed &= not (is_wanted and (made.is_refused or made.outcome.missed))
-    if sensitivity and format and job.stream.count:
-        first = tuned.model if tuned else table and table.table
-        ranked = rank_layers(job.model, first, job.stream, task=task, decode=decode, device=job.device)
-        outcomes[0] = replace(outcomes[0], sensitivity=ranked.to_frame().to_dict("records"))
-    findings = Findings([*bench.findings(), *check(bench.statistics, quantized=())])
-    tell_findings(findings)
-    main = tuned or table
-    assert main and main.outcome.evaluation  # noqa: PT018
-    evaluation = main.outcome.evaluation
-    facts = {
-        "export": next((str(each.path) for each in outcomes if each.path and each.kind == "qdq"), None),
-        "table": next((str(each.path) for each in outcomes if each.path and each.kind == "cache"), None),
-        "drop": evaluation.drop_against_float if evaluation.drop is None else evaluation.drop,
-        "met": not main.outcome.missed if gates else None,
-        "samples_held_out": len(bench.split.held_out),
-        "samples_fitted": bench.split.count - len(bench.split.held_out),
-        "table_sqnr_db": table and table.outcome.evaluation and table.outcome.evaluation.sqnr_db,
-    }
-    return Result(
-        model_name=job.model.name,
-        outcomes=outcomes,
-        gates=gates,
-        passed=passed,
-        steps=tuned.found.steps if tuned and tuned.found else table.steps if table else (),
-        findings=findings,
-        skipped=bench.statistics.provenance.skipped,
-        table=table.table if table else None,
-        model=tuned.model if tuned else None,
-        files=[each.path for each in outcomes if each.path],
-        facts={**main.facts, **facts},
+        tuned, table = tuned and tuned.written(export), table and table.written(output)
+    if sensitivity and job.stream.count:
+        tuned, table = (
+            (tuned.with_sensitivity(job), table) if tuned else (None, table and table.with_sensitivity(job))
+        )
+    # A table that was not asked for is only a by-product.
+    wanted = [each for each in (tuned, table if output else None) if each]
+    return tuning_result(bench, tuned, table, passed=all(each.passed for each in wanted))
+
+
+def _beside_a_model(table: Product[Table], *, is_wanted: bool) -> Product[Table]:
+    """The remedy for a table is the Q/DQ model, which the user now has. Only that one's verdict ends the summary."""
+    if not (verdict := table.outcome.verdict) or not verdict.remedy:
+        return table
+    remedy = "Use the Q/DQ model instead."
+    refusal = Finding("table-refused", "warning", None, f"{verdict.headline} It is not written.", remedy)
+    return replace(
+        table,
+        outcome=replace(table.outcome, verdict=replace(verdict, remedy=remedy)),
+        findings=[*table.findings, refusal] if is_wanted and table.is_refused else table.findings,
     )
 
 
-@dataclass(frozen=True)
-class _Tuned:
-    model: QdqModel
-    outcome: Outcome
-    is_refused: bool
-    found: Found | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)
+def _float16_wanted(fp16: bool | None, format: NumberFormat, release: Release) -> bool | None:
+    """None leaves it to a trial. That is where the builder has no FP16 flag, and so would run the rest in FP32."""
+    is_typed = format is FP8 or not release.takes_tables
+    return False if fp16 is None and not (is_typed and release.takes(Feature.FLOAT16_SCALES)) else fp16
 
 
 def _quantized(
     bench: Bench, format: NumberFormat, exclude: list[str], fp16: bool | None, name: str
-) -> _Tuned:
-    """With `fp16` undecided, float16 is taken if it works and keeps the grade."""
+) -> Product[QdqModel]:
+    """With `fp16` undecided, float16 is taken if it works and does as well."""
     job, statistics = bench.job, bench.unpadded_statistics()
     prepared = prepare(bench.reference, format, fp16=fp16 is not False)
     target = Qdq(prepared.model, prepared.layers, find_exclusions(job.model, prepared.model, exclude), format)
@@ -194,54 +167,75 @@ def _quantized(
     tables = {method: statistics.table(method, quantize_head=True) for method in methods}
     _require_a_layer(job.model.name, target.start(tables["minmax"]).plan, format)
     found = bench.search(target, tables)
-    model, plan = found.candidate.model, found.candidate.plan
 
-    def judged(in_float16: bool) -> tuple[QdqModel, Evaluation, bool]:
-        made = assemble(model, plan, format, bench.reference, tables["minmax"], fp16=in_float16)
-        return made, bench.evaluate(runnable(made), found), in_float16
-
-    result = judged(bool(fp16))
+    product = _assembled(bench, target, found, tables["minmax"], name, fp16=bool(fp16))
     if fp16 is None:
-        with suppress(CalibError):
-            narrow = judged(True)
-            is_as_good = len(job.goal.gates.missed(narrow[1])) <= len(job.goal.gates.missed(result[1]))
-            result = narrow if is_as_good and narrow[1].grade == result[1].grade else result
-    made, evaluation, fp16 = result
-    costs = bench.costs(prepared.model).of_rewritten(model)
-    rows = layer_rows(model, plan, plan.float_layers, costs)
+        try:
+            narrow = _assembled(bench, target, found, tables["minmax"], name, fp16=True)
+        except CalibError as error:
+            notify(f"What is not quantized stays in float32. {error}")
+            return product
+        if _rank(narrow) <= _rank(product):
+            return narrow
+        notify("What is not quantized stays in float32, because in float16 the model loses too much.")
+    return product
+
+
+def _assembled(
+    bench: Bench, target: Qdq, found: Found, peaks: Mapping[str, float], name: str, *, fp16: bool
+) -> Product[QdqModel]:
+    """What the search found, as the model that will be written. That is what gets the verdict."""
+    model, plan, format = found.candidate.model, found.candidate.plan, target.format
+    made = assemble(model, plan, format, bench.reference, peaks, fp16=fp16)
+    costs = bench.costs(target.model).of_rewritten(model)
+    needs = requirements(fp8=format is FP8, fp16=fp16) or "It is for TensorRT 8 and later, on the GPU."
     outcome = Outcome(
         name,
         "qdq",
         format.name,
-        evaluation,
-        layers=[replace(row, precision=FP16) if fp16 and row.reason else row for row in rows],
-        tensorrt=requirements(fp8=format is FP8, fp16=fp16) or "It is for TensorRT 8 and later, on the GPU.",
+        bench.evaluate(runnable(made), found),
+        layers=[_as_written(row, made) for row in layer_rows(model, plan, plan.float_layers, costs)],
+        tensorrt=needs + _of_float32(made),
         speed=costs.forecast(plan),
     )
-    start = found.trial.lineage[0]
-    facts = {
-        "method": start.step,
-        "method_sqnr_db": start.score.evaluation.sqnr_db,
-        "multiplications_added": len(model.ir.graph) - len(prepared.model.ir.graph),
-    }
-    return _Tuned(made, _with_verdict(bench, outcome), bench.refuses(evaluation), found, facts)
+    remedy = f"Leave more layers in float with {option('max_float')}, or set {option('precision')} to fp16."
+    return bench.judged(made, outcome, remedy, found)
 
 
-def _float16(bench: Bench, name: str) -> _Tuned:
+def _float16(bench: Bench, name: str) -> Product[QdqModel]:
     model, examples = bench.job.model, bench.reference.examples
     narrowed = float16_model(model, examples, bench.statistics.table("minmax", quantize_head=True))
-    evaluation = bench.evaluate(narrowed.model)
     made = QdqModel.of_float16(narrowed, model)
-    layers = simulation(model, made, "qdq", name, examples[0]).layers
-    outcome = Outcome(name, "qdq", FP16, evaluation, layers=layers, tensorrt="It is for any TensorRT.")
-    return _Tuned(made, outcome.judged(bench.job.goal.gates, ""), bench.refuses(evaluation))
+    outcome = Outcome(
+        name,
+        "qdq",
+        FP16,
+        bench.evaluate(narrowed.model),
+        layers=simulation(model, made, "qdq", name, examples[0]).layers,
+        tensorrt="It is for any TensorRT." + _of_float32(made),
+    )
+    return bench.judged(made, outcome, "Keep the model in float32.")
 
 
-def _with_verdict(bench: Bench, outcome: Outcome) -> Outcome:
-    assert outcome.evaluation
-    more = f"Leave more layers in float with {option('max_float')}, or set {option('precision')} to fp16."
-    remedies = {FAIR: more, POOR: "No model is written. " * bench.refuses(outcome.evaluation) + more}
-    return outcome.judged(bench.job.goal.gates, remedies.get(outcome.evaluation.grade))
+def _as_written(row: LayerRow, made: QdqModel) -> LayerRow:
+    kept = float32_layers(made)
+    return (
+        row
+        if kept is None or row.precision in QUANTIZED or row.name in kept
+        else replace(row, precision=FP16)
+    )
+
+
+def _of_float32(made: QdqModel) -> str:
+    """A sentence to append, if float16 had to leave layers out."""
+    names = list(float32_layers(made) or ())
+    return f" It keeps {counted(len(names), 'layer')} in float32: {some(names, 3)}." if names else ""
+
+
+def _rank(product: Product[QdqModel]) -> tuple[int, int]:
+    """The lower the better."""
+    assert product.outcome.verdict is not None
+    return len(product.outcome.missed), GRADES.index(product.outcome.verdict.grade)
 
 
 def _require_a_layer(model_name: str, plan: Plan, format: NumberFormat) -> None:

@@ -5,8 +5,9 @@ import pytest
 
 import calib
 from calib.graph.load import load_model
-from tests.graphs import residual_net, run, sqnr
-from tests.support import gaussian
+from tests.graphs import residual_net, run, sqnr, weights
+from tests.quantize.ruinous import hopeless
+from tests.support import gaussian, save_model
 from tests.trt.qdq_models import FP8, convolution
 
 pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
@@ -45,6 +46,34 @@ def test_a_layer_that_was_left_in_float_stays_there(convert, net, table):
     assert table.keys() - calib.Table.read("f.cache").keys() == {"a"}
 
 
+def test_nvinfer_is_told_of_the_layers_that_the_search_leaves_in_float(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gains = np.float32([400, *[1] * 7])[:, None, None]
+    text = """m (float[1,1,28,28] x) => (y) { [stem] a = Conv (x, w0)  [wide] b = Conv (a, w1)
+        [loud] c = Conv (b, up)  [reader] y = Conv (c, down) }"""
+    parameters = {
+        "w0": weights(8, 1, 3, 3),
+        "w1": weights(8, 8, 3, 3),
+        "up": weights(8, 8, 1, 1) * gains[..., None],
+    }
+    save_model("m.onnx", text, down=weights(8, 8, 1, 1, seed=1) / gains, **parameters)
+    flags = "--preset", "unit", "--interpolation", "nearest", "--samples", 32, "--task", "none"
+    outcome = cli("run", "m.onnx", calib.demo().images, *flags, "--nvinfer", "n.txt")
+    assert (outcome.code, "FP16" in outcome.out) == (0, True)
+    config = (tmp_path / "n.txt").read_text()
+    assert "network-mode=3\n" in config
+    assert "layer-device-precision=loud:fp16:gpu;reader:fp16:gpu\n" in config
+
+
+def test_a_refused_table_takes_its_float_model_with_it(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, samples = hopeless("m.onnx")
+    np.save("x.npy", x := samples(48, 1))
+    calib.export(model, calib.collect(model, x).table("minmax"), "q.onnx")
+    assert cli("run", "q.onnx", "x.npy", "-o", "f.cache", "--float-model", "f.onnx").code == 1
+    assert not list(tmp_path.glob("f.*"))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -62,7 +91,7 @@ def test_what_a_cache_cannot_hold_is_refused(convert, tmp_path, options, message
 def test_no_input_is_replaced_and_a_float_model_is_refused(convert):
     residual_net("q.onnx")
     assert "is a float model already" in convert().err
-    assert "is also an input" in convert("--float-model", "q.onnx").err
+    assert "overwritten" in convert("--float-model", "q.onnx").err
 
 
 @pytest.mark.parametrize("flags", ["--preset unit", "--mean 0.5 --std 0.25 --divide 255 --resize letterbox"])
@@ -102,5 +131,5 @@ def test_nvinfer_replaces_its_own_lines_but_never_a_whole_config(cli, tmp_path):
     words = "run", demo.model, demo.images, "-o", tmp_path / "a.cache", *flags
     assert [cli(*words).code for _ in range(2)] == [0, 0]
     config.write_text(text := "[property]\nonnx-file=m.onnx\n")
-    assert "holds other settings" in cli(*words).err
+    assert "overwritten" in cli(*words).err
     assert config.read_text() == text

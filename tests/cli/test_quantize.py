@@ -114,7 +114,7 @@ def test_gates(cli, tables, gate):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--max-drop", 0.01), "Pass --labels or --metric"),
+        (("--max-drop", 0.01), "--labels or --metric"),
         (("--min-agreement", 99), "Give a fraction"),
         (("--max-drop", 2, *LABELS), "Give a fraction"),
         (("--min-agreement", 0.9, "--task", "none"), "nothing to measure"),
@@ -127,29 +127,13 @@ def test_a_gate_that_cannot_work_is_trouble(cli, tables, flags, message):
     assert message in outcome.err
 
 
-def test_tune_writes_both_and_says_which_keeps_what(cli, tmp_path):
+@pytest.mark.slow
+def test_tune_writes_both_and_says_what_each_is_for(cli, tmp_path):
     table, model = tmp_path / "t.cache", tmp_path / "q.onnx"
-    outcome = cli(
-        "tune",
-        DEMO.model,
-        *HELDOUT,
-        "-o",
-        table,
-        "--export",
-        model,
-        "--max-float",
-        2,
-        "--trt-version",
-        "8.6.1",
-    )
+    flags = "-o", table, "--export", model, "--max-float", 2, "--trt-version", "8.6.1"
+    outcome = cli("tune", DEMO.model, *HELDOUT, *flags)
     assert outcome.code == 0
-    for words in (
-        "evaluated on 40 others",
-        "2 layers in float",
-        "of the multiply-adds",
-        "the Q/DQ model only",
-        "DLA",
-    ):
+    for words in ("on 50 samples", "2 layers in float", "of the multiply-adds", "DLA", "0 to 1 ('image')"):
         assert words in outcome.out
     assert calib.Table.read(table).header == "TRT-8601-EntropyCalibration2"
     assert calib.Table.read(model).keys() & calib.Table.read(table).keys()
@@ -163,4 +147,4 @@ def test_tune_exits_with_1_when_it_cannot_meet_the_drop(cli, tmp_path):
     outcome = cli("tune", DEMO.model, *HELDOUT, "-o", tmp_path / "t.cache", *limits, "--format", "json")
     assert (outcome.code, json.loads(outcome.out)["met"]) == (1, False)
     assert (tmp_path / "t.cache").exists()
-    assert "Pass -o TABLE" in cli("tune", DEMO.model, *HELDOUT).err
+    assert "-o TABLE" in cli("tune", DEMO.model, *HELDOUT).err

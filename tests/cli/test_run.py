@@ -12,33 +12,13 @@ import calib
 from tests.support import gaussian, save_model
 
 DEMO = calib.demo()
-RUN = ("run", DEMO.model, DEMO.images, "--preset", "unit", "--samples", 20)
+RUN = ("run", DEMO.model, DEMO.images, "--preset", "unit", "--samples", 20, "--method", "entropy")
 
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def test_the_demo_writes_under_the_current_folder_and_says_so(cli, here):
-    result = cli("run")
-    assert result.code == 0
-    assert "too narrow for 'stem/relu', 'pool/maxpool'" in result.err
-    assert sorted(path.name for path in (here / "calib-demo").iterdir()) == [
-        "fashion.cache",
-        "fashion.html",
-        "fashion.npz",
-    ]
-    for line in (
-        "24 tensors",
-        "500 samples",
-        "0 to 1 ('image')",
-        "TensorRT 10.3.0",
-        "Enough data?",
-        "calib-demo/fashion.cache",
-    ):
-        assert line in result.out
 
 
 def test_a_run_replaces_the_table_and_leaves_nothing_else(cli, here):
@@ -54,11 +34,13 @@ def test_a_run_replaces_the_table_and_leaves_nothing_else(cli, here):
 
 
 def test_another_method_comes_from_the_statistics_with_no_inference(cli, here, monkeypatch):
-    choice = ("--percentile", 99, "--exclude", "logits")
+    choice = ("--method", "percentile", "--percentile", 99, "--exclude", "logits")
     assert cli(*RUN, "-o", "first", "--stats", "s.npz").code == cli(*RUN, "-o", "direct", *choice).code == 0
     monkeypatch.delattr(onnxruntime, "InferenceSession")
     assert (
-        cli("table", "s.npz", "-o", "again").code == cli("table", "s.npz", "-o", "second", *choice).code == 0
+        cli("table", "s.npz", "-o", "again", *RUN[-2:]).code
+        == cli("table", "s.npz", "-o", "second", *choice).code
+        == 0
     )
     first, again, direct, second = (
         (here / name).read_bytes() for name in ("first", "again", "direct", "second")
@@ -68,7 +50,7 @@ def test_another_method_comes_from_the_statistics_with_no_inference(cli, here, m
 
 def test_a_preprocessing_function_from_a_file(cli, here):
     (here / "mine.py").write_text("def negate(pixels):\n    return pixels[None, :, :, 0] / -255\n")
-    result = cli(*RUN[:3], "--samples", 5, "--preprocess", "mine.py:negate")
+    result = cli(*RUN[:3], "--samples", 5, *RUN[-2:], "--preprocess", "mine.py:negate")
     assert "-1 to 0 ('image')" in result.out
     assert (here / "fashion.cache").exists()
 
@@ -92,15 +74,15 @@ def test_a_preprocessing_function_from_a_file(cli, here):
         ((*RUN, "--stats", "absent/s.npz"), "absent/s.npz: its folder does not exist"),
         ((*RUN, "--stats", "."), "is a folder"),
         ((*RUN, "--stats", "old"), "also another output"),
-        (("run", "m.onnx", "nan.npy", "--stats", "m.onnx"), "also an input"),
+        ((*RUN, "--nvinfer", "n", "--report", "n"), "also another output"),
+        (("run", "m.onnx", "nan.npy", "--stats", "m.onnx"), "overwritten"),
         (("run", "m.onnx", "nan.npy"), r"nan.npy\[2\] holds NaN"),
         (("run", DEMO.model, "nan.npy"), r"nan.npy\[.\] has the shape 2"),
-        (("run", "old", "nan.npy", "--stats", "s"), "also an input"),
         (("run", "list.txt", "nan.npy"), "list.txt is not an ONNX model"),
         (("run", "m.onnx", "absent"), "absent: no such file or folder"),
         (("run", DEMO.model, "list.txt", "--preset", "unit"), "list.txt, line 1: there is no file"),
         (("run", DEMO.model, "cut.pgm", "--preset", "unit"), "cut.pgm is cut off"),
-        (("table", "nan.npy"), "nan.npy is not a statistics file"),
+        (("table", "nan.npy", "--method", "mse"), "nan.npy is not a statistics file"),
     ],
 )
 def test_trouble_is_one_message_and_harms_nothing(cli, here, arguments, message):
@@ -108,7 +90,7 @@ def test_trouble_is_one_message_and_harms_nothing(cli, here, arguments, message)
     np.save("nan.npy", np.concatenate([gaussian(2, 2), [[np.nan, 1]]]))
     (here / "list.txt").write_text("absent\n")
     (here / "cut.pgm").write_bytes(DEMO.images.read_bytes()[:2000])
-    (here / "old").write_text("precious")
+    calib.Table({"precious": 1}).write("old")
     before = {path: path.read_bytes() for path in here.iterdir()}
     result = cli(*arguments, "-o", "old")
     (error,) = (line for line in result.err.splitlines() if not line.startswith("note: "))
@@ -129,10 +111,13 @@ def test_no_input_is_written_over_however_it_was_named(cli, here, command, victi
         command, DEMO.model, "list.txt", "--datadir", "set", "--preprocess", "mine.py:unit", "-o", victim
     )
     assert (result.code, (here / victim).read_bytes()) == (2, before)
-    assert f"{victim} is also an input" in result.err
+    assert "overwritten" in result.err
 
 
-@pytest.mark.parametrize("command", [RUN, ("table", "s.npz"), ("convert", "t")], ids=lambda each: each[0])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command", [RUN, ("table", "s.npz", *RUN[-2:]), ("convert", "t")], ids=lambda each: each[0]
+)
 def test_a_table_on_standard_output_is_alone_there(cli, here, command):
     cli(*RUN, "-o", "t", "--stats", "s.npz")
     arguments = [sys.executable, "-m", "calib", *map(str, command), "--output=/dev/stdout"]
@@ -141,15 +126,31 @@ def test_a_table_on_standard_output_is_alone_there(cli, here, command):
     assert b"24 tensors" in piped.stderr
 
 
-def test_the_checkpoint_of_a_link_lies_beside_its_target(cli, here, monkeypatch):
+def test_the_checkpoint_of_a_link_lies_beside_its_target(cli, here):
     (here / "elsewhere").mkdir()
     (here / "link").symlink_to("elsewhere/t")
-    collect, seen = calib.collect, {}
-    monkeypatch.setattr(
-        calib, "collect", lambda *given, **named: seen.update(named) or collect(*given, **named)
+    (here / "mine.py").write_text(
+        "seen = []\n"
+        "def unit(pixels):\n"
+        "    seen.append(1)\n"
+        "    if len(seen) > 10:\n"
+        "        raise KeyboardInterrupt\n"
+        "    return pixels[None, :, :, 0] / 255\n"
     )
-    assert cli(*RUN, "-o", "link").code == 0
-    assert seen["checkpoint"] == here / "elsewhere/t.checkpoint"
+    flags = "--preprocess", "mine.py:unit", "--checkpoint-seconds", 1e-9, "--threads", 1
+    assert cli(*RUN[:3], *flags, "-o", "link").code == 130
+    assert (here / "elsewhere/t.checkpoint").exists()
+
+
+def test_the_table_may_not_be_the_runs_own_checkpoint(cli):
+    result = cli(*RUN, "-o", "y.checkpoint", "--stats", "y")
+    assert (result.code, "is also another output" in result.err) == (2, True)
+
+
+def test_a_shard_writes_its_statistics_alone_whatever_its_table_would_be(cli, here):
+    flags = "--shard", "0/2", "--stats", "s.npz", "--method", "auto", "--min-sqnr", 99
+    assert cli(*RUN, *flags).code == 0
+    assert [path.name for path in here.iterdir()] == ["s.npz"]
 
 
 def test_skip_bad_goes_on_and_lists_what_it_skipped(cli, here):
@@ -171,6 +172,7 @@ def test_every_real_netpbm_file_calibrates(cli, data):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
 def test_video_through_a_pipe():
     frames = "ffmpeg -v error -f lavfi -i testsrc=size=64x48 -frames:v 9 -f image2pipe -c:v ppm -"

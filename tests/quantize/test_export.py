@@ -163,6 +163,7 @@ def test_an_exclusion_that_matches_nothing_is_an_error(net, table):
 
 
 def test_an_all_zero_filter_gets_a_positive_scale_and_a_note(tmp_path, caplog):
+    caplog.set_level("INFO", "calib")
     w = weights(3, 2, 1, 1)
     w[1] = 0
     path = save_model(tmp_path / "m.onnx", "m (float[1,2,2,2] x) => (y) { [dead] y = Conv (x, w) }", w=w)
@@ -201,15 +202,24 @@ def test_plugin_nodes_pass_through_an_opset_change_untouched(tmp_path):
     assert activations(exported)["y", 0] == ("b", 2)
 
 
+def test_fp8_gets_headroom_over_a_table_that_clips(net, table, images):
+    clipping = calib.Table({name: scale / 5 for name, scale in table.items()})
+    int8, fp8 = (calib.export(net, clipping, precision=each) for each in ("int8", "fp8"))
+    exact = run(net, x=images)["logits"]
+    assert sqnr(exact, run(fp8, x=images)["logits"]) > 22 > 12 > sqnr(exact, run(int8, x=images)["logits"])
+
+
 def test_mismatched_arguments_are_refused(net, table, tmp_path):
-    with pytest.raises(calib.CalibError, match="names no tensor of"):
+    with pytest.raises(calib.CalibError, match="belongs to another model"):
         calib.export(net, calib.Table({"stranger": 1}))
     with pytest.raises(calib.CalibError, match="already has Q/DQ nodes"):
         calib.export(calib.export(net, table).to_proto(), table)
     with pytest.raises(calib.CalibError, match="is also an input"):
         calib.export(net, table, net)
     with pytest.raises(calib.CalibError, match="has no Conv"):
-        calib.export(save_model(tmp_path / "m.onnx", "m (float[1] x) => (y) { y = Relu (x) }"), table)
+        calib.export(
+            save_model(tmp_path / "m.onnx", "m (float[1] x) => (y) { y = Relu (x) }"), calib.Table({"x": 1})
+        )
 
 
 @pytest.mark.parametrize("limit", [2**31, 100])

@@ -8,7 +8,7 @@ import calib
 from tests.graphs import encoder, minmax, padded
 from tests.trt.rtx import require_rtx, rtx_precisions
 
-pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::calib.CalibWarning")]
 
 CONVOLUTIONS = {"demo": 9, "resnet18": 20, "ultraface": 52, "yunet": 59}
 TOKENS = "--shapes", "input_ids:1x64,attention_mask:1x64"
@@ -49,7 +49,7 @@ def precisions(exported, sizes=(1, 3, 160, 160)):
 def test_every_convolution_of_plain_and_tuned_exports_runs_in_int8(name, request):
     require_rtx()
     model, stream = subject(name, request)
-    tuned = calib.tune(model, stream)
+    tuned = calib.tune(model, stream, max_float=0)
     for exported in (
         calib.export(model, minmax(model, stream)),
         calib.export(model, tuned.table, fp16=True),
@@ -74,7 +74,7 @@ def test_every_convolution_of_a_tuned_yolo_runs_in_int8(data, name):
     stream = calib.BatchStream(
         data / "coco128/images", preprocess=calib.Preprocess.preset("yolo", **changes), samples=12
     )
-    result = calib.tune(data / f"models/{name}.onnx", stream)
+    result = calib.tune(data / f"models/{name}.onnx", stream, max_float=0)
     # On YOLOX fitting wins by several dB even with few samples, so the builder sees fitted weights.
     assert result.to_frame().kept["weights"] or name != "yolox_nano"
     tuned = result.model
@@ -118,7 +118,7 @@ def test_minilm_keeps_all_six_attention_blocks_fused(request, data, built, expor
 @pytest.mark.parametrize(("exporter", "precision"), [("minilm", "fp8"), ("minilm_dynamo", "int8")])
 def test_a_tuned_minilm_keeps_them_fused_too(request, data, built, exporter, precision):
     model, stream = encoder_and_text(exporter, request, data)
-    tuned = calib.tune(model, stream, fp16=True, precision=precision).model
+    tuned = calib.tune(model, stream, fp16=True, precision=precision, max_float=0).model
     blocks, linear = built(tuned, *TOKENS)
     assert (len(blocks), all(blocks), linear) == (6, True, {precision})
     assert all("attention block" in reason for reason in tuned.float_layers.values())

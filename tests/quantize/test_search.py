@@ -1,52 +1,142 @@
-"""Which steps the search keeps, when its algorithms and their scores are scripted."""
+"""With default options the search repairs each kind of model that a plain method ruins, or refuses it."""
 
-from dataclasses import replace
-from types import SimpleNamespace
+import json
 
 import numpy as np
 import pytest
 
-from calib.graph.load import load_model
-from calib.quantize import search
-from calib.quantize.plan.plan import Plan
-from calib.quantize.prepare import prepare
-from calib.quantize.reference import Reference
-from calib.quantize.steps.algorithm import Context
-from calib.quantize.steps.validation import Score
+import calib
+from calib.stats.methods.method import METHODS
+from tests.graphs import run, sqnr, weights
+from tests.quantize import ruinous
+from tests.support import gaussian, save_model
 
-# On eight batches, these losses are worse than a loss of 1 by 1.5 standard errors, and by 4.
-LEANING, WORSE = [0.9, 1.4], [1.1, 1.7]
+DEMO = calib.demo()
 
 
 @pytest.fixture
-def kept(net, monkeypatch):
-    """The steps that stay, of a method whose loss is 1, a step that is never dropped by itself, and a fit."""
-    monkeypatch.setattr(search, "ON_ACTIVATIONS", {"equalization": lambda each, _: replace(each)})
-    monkeypatch.setattr(search, "ON_WEIGHTS", {"weights": lambda each, _: replace(each, is_fitted=True)})
-
-    def run(samples, equalized, fitted):
-        losses = [np.resize(np.float64(each), 8) for each in (1, equalized, fitted)]
-        scores = (Score(0, None, each, each) for each in losses)
-        validation = SimpleNamespace(score=lambda _: next(scores), tidy=lambda: None)
-        context = Context(None, SimpleNamespace(samples=samples), None, validation)
-        scripted = search.Search(prepare(Reference(load_model(net), [])), context, None)
-        final = scripted.improved(scripted.best_plain({"mse": Plan({})}), None)
-        return [step.name for step in final.lineage]
-
-    return run
+def path(tmp_path):
+    return tmp_path / "m.onnx"
 
 
-def test_a_fit_that_only_leans_the_wrong_way_is_kept_if_it_had_enough_samples(kept):
-    assert kept(samples=32, equalized=1, fitted=LEANING) == ["mse", "equalization", "weights"]
-    assert kept(samples=31, equalized=1, fitted=LEANING) == ["mse", "equalization"]
+@pytest.mark.parametrize(
+    ("kind", "no_line", "float_layers"),
+    [
+        (ruinous.unread_outliers, set(), set()),
+        (ruinous.weak_channel, {"a"}, {"loud", "reader"}),
+        (ruinous.masked, {"penalty", "masked"}, set()),
+        (ruinous.tiny_divisors, {"power", "length"}, set()),
+        (ruinous.unlike_concat, {"joined"}, {"reader"}),
+    ],
+)
+def test_a_table_is_good_where_every_method_is_poor(path, kind, no_line, float_layers):
+    model, samples = kind(path)
+    result = calib.calibrate(model, samples(48, 1), task="none")
+    assert (result.passed, result.verdict.grade, result.findings) == (True, "good", ())
+    assert no_line.isdisjoint(result.table)
+    assert {each["layer"] for each in result.to_dict()["float_layers"]} == float_layers
+
+    tables = [result.table, *map(result.statistics.table, METHODS)]
+    ours, *plain = calib.evaluate(model, tables, samples(12, 2), task="none").to_frame().grade
+    assert (ours, set(plain)) == ("good", {"poor"})
 
 
-def test_a_fit_that_is_clearly_worse_is_dropped(kept):
-    assert kept(samples=32, equalized=1, fitted=WORSE) == ["mse", "equalization"]
+@pytest.mark.parametrize("kind", [ruinous.weak_channel, ruinous.unlike_concat])
+def test_with_no_float_layers_allowed_a_poor_table_is_written(path, kind):
+    model, samples = kind(path)
+    result = calib.calibrate(model, samples(32, 1), path.with_name("t"), max_float=0, task="none")
+    assert (result.passed, result.verdict.grade, result.to_dict()["float_layers"]) == (True, "poor", [])
+    assert calib.Table.read(path.with_name("t")) == result.table
 
 
-def test_a_fitted_result_gives_way_to_the_plain_method_only_if_it_is_clearly_worse(kept):
-    """Each time the fit beats the step before it."""
-    assert kept(samples=32, equalized=2, fitted=WORSE) == ["mse"]
-    assert kept(samples=32, equalized=2, fitted=LEANING) == ["mse", "equalization", "weights"]
-    assert kept(samples=31, equalized=2, fitted=LEANING) == ["mse"]
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("command", [calib.calibrate, calib.tune])
+def test_defects_that_few_samples_hold_are_still_found(path, command, seed):
+    model, pictures = ruinous.rare_defects(path)
+    result = command(
+        model, pictures(300, seed), **{"export": path.with_name("q")} if command is calib.tune else {}
+    )
+    quantized, defects = result.model or calib.export(model, result.table), pictures(50, 9, share=1)
+    clipping = calib.export(model, calib.collect(model, pictures(300, seed)).table("entropy"))
+    exact, ours, clipped = (
+        run(each, x=defects)["y"].argmax(1).sum() for each in (model, quantized, clipping)
+    )
+    assert (exact, clipped < 25) == (50, True)
+    assert ours >= 48
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scenes", "noise"), [(10, 0), (1, 0.004)])
+def test_frames_that_repeat_are_neither_overfitted_nor_held_out(path, scenes, noise):
+    pictures, unseen = (
+        next(iter(calib.BatchStream(each, batch_size=100, preprocess="unit")))
+        for each in (DEMO.images, DEMO.heldout)
+    )
+    frames = (np.repeat(pictures[:scenes], 120 // scenes, 0) + gaussian(120, 1, 28, 28) * noise).clip(0, 1)
+    with pytest.warns(calib.CalibWarning):
+        result = calib.tune(DEMO.model, frames, export=path)
+    assert "repeated-samples" in {each.rule for each in result.findings}
+    assert result.to_dict()["samples_held_out"] == scenes // 4
+    plain = calib.export(DEMO.model, calib.collect(DEMO.model, frames).table("mse"))
+    exact, ours, theirs = (run(each, image=unseen)["logits"] for each in (DEMO.model, result.model, plain))
+    assert sqnr(exact, ours) > sqnr(exact, theirs) - 3
+
+
+@pytest.mark.slow
+def test_a_detector_keeps_its_confidence_through_the_weight_fit(path):
+    model, samples = ruinous.shy_detector(path)
+    result = calib.tune(model, samples(64, 1), export=path.with_name("q"), max_float=0)
+    assert result.to_frame().kept[["weights", "scores"]].all()
+    unseen = samples(100, 2)
+    exact, ours = (
+        sum((run(each, x=x[None])["y"][:, 4:] > 0.25).sum() for x in unseen)
+        for each in (model, path.with_name("q"))
+    )
+    assert ours == pytest.approx(exact, rel=0.15)
+
+
+@pytest.mark.parametrize("classes", [20, 80])
+def test_a_head_that_joins_boxes_to_class_numbers_gets_no_line(path, classes):
+    text = """m (float[1,40,16] x) => (float[1,30,6] y) {
+        raw_boxes = MatMul (x, wb)  all_boxes = Sigmoid (raw_boxes)
+        product = MatMul (x, ws)  logits = Add (product, bias)  scores = Sigmoid (logits)
+        flat = Flatten (scores)  best, at = TopK (flat, k)  row = Div (at, classes)  label = Mod (at, classes)
+        column = Unsqueeze (row, last)  rows = Expand (column, shape)
+        boxes = GatherElements <axis = 1> (all_boxes, rows)  score = Unsqueeze (best, last)
+        labels = Unsqueeze (label, last)  number = Cast <to = 1> (labels)
+        y = Concat <axis = 2> (boxes, score, number) }"""
+    constants = {"bias": np.float32(-4), "k": [30], "classes": classes, "last": [2], "shape": [1, 30, 4]}
+    model = save_model(path, text, wb=gaussian(16, 4) * 0.2, ws=gaussian(16, classes) * 0.3, **constants)
+    table = calib.calibrate(model, gaussian(32, 40, 16)).table
+    assert "x" in table
+    assert {"y", "number", "boxes", "score"}.isdisjoint(table)
+
+
+def test_a_model_that_no_table_can_serve_is_refused_and_tune_serves_it(cli, path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    model, samples = ruinous.hopeless(path)
+    np.save("x.npy", samples(64, 1))
+    (old := calib.Table({"x": 1})).write("t")
+
+    refused = cli(
+        "run", model, "x.npy", "-o", "t", "--stats", "s.npz", "--report", "r.html", "--format", "json"
+    )
+    found = json.loads(refused.out)
+    assert (refused.code, found["verdict"]["grade"], calib.Table.read("t")) == (1, "poor", old)
+    assert found["files"] == {"statistics": "s.npz", "report": "r.html"}
+    assert {each.name for each in path.parent.iterdir()} == {"m.onnx", "x.npy", "t", "s.npz", "r.html"}
+    assert "`calib tune` with --export" in found["verdict"]["remedy"]
+
+    tuned = cli("tune", model, "x.npy", "--export", "q.onnx", "--format", "json")
+    assert (tuned.code, json.loads(tuned.out)["verdict"]["grade"]) == (0, "good")
+
+
+def test_a_third_of_the_work_is_the_most_that_is_given_up_unasked(path):
+    text = "m (float[N,20,16] x) => (y) { a = MatMul (x, w)  b = MatMul (a, v)  y = MatMul (b, u) }"
+    gains = np.float32([400, *[1] * 15])
+    model = save_model(path, text, w=np.diag(gains), v=np.diag(1 / gains), u=weights(16, 16))
+    default, asked = (
+        calib.calibrate(model, gaussian(32, 20, 16), task="none", **limit) for limit in ({}, {"max_float": 2})
+    )
+    assert (default.passed, default.to_dict()["float_macs_share"] <= 1 / 3) == (False, True)
+    assert (asked.verdict.grade, asked.to_dict()["float_macs_share"]) == ("good", pytest.approx(2 / 3))

@@ -17,7 +17,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tuned(model):
-    return calib.tune(model, DATA)
+    return calib.tune(model, DATA, export=model.with_name("q.onnx"))
 
 
 def operators(exported):
@@ -109,8 +109,8 @@ def test_a_gated_mlp_after_rms_norm_is_smoothed_with_no_new_node(tmp_path):
     assert figures["sqnr_db"] > figures["method_sqnr_db"] + 12
 
 
-def test_what_fills_the_padding_changes_nothing(model, tuned):
-    other = calib.tune(model, padded(100, filler=7))
+def test_what_fills_the_padding_changes_nothing(model, tuned, tmp_path):
+    other = calib.tune(model, padded(100, filler=7), export=tmp_path / "q.onnx")
     assert other.model.to_proto() == tuned.model.to_proto()
     assert other.sqnr_db == tuned.sqnr_db
 
@@ -122,9 +122,9 @@ def test_attention_in_float_does_not_count_toward_max_float(tmp_path):
 
 
 def test_fp8_goes_through_the_same_plan(model):
-    tuned = calib.tune(model, DATA, precision="fp8")
+    tuned = calib.tune(model, DATA, precision="fp8", fp16=False)
     assert (set(LINEAR) <= set(tuned.model.fp8_layers), tuned.model.int8_layers) == (True, ())
-    assert tuned.to_frame().loc["minmax", ["kept", "needs_qdq"]].tolist() == [True, True]
+    assert tuned.to_frame().kept["minmax"]
     proto = tuned.model.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     assert onnx.TensorProto.INT8 not in {each.data_type for each in proto.graph.initializer}
@@ -132,5 +132,5 @@ def test_fp8_goes_through_the_same_plan(model):
     assert (figures["layers_int8"], figures["layers_fp8"]) == (0, len(tuned.model.fp8_layers))
     assert figures["sqnr_db"] == pytest.approx(tuned.sqnr_db, abs=1)
     assert tuned.sqnr_db > 22
-    with pytest.raises(calib.CalibError, match="Choose int8 or fp8"):
+    with pytest.raises(calib.CalibError, match="int4"):
         calib.tune(model, DATA, precision="int4")

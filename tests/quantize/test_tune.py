@@ -1,12 +1,8 @@
-import sys
-
 import numpy as np
 import pytest
 from onnx.numpy_helper import to_array
-from rich.progress import Progress
 
 import calib
-from calib.runtime.batches import shuffled
 from calib.stats.methods.method import METHODS
 from tests.graphs import attention, minmax, quantizers, residual_net, run, sentences, sqnr, weights
 from tests.support import gaussian, save_model
@@ -33,38 +29,47 @@ def test_it_beats_every_plain_method_on_unseen_samples(uneven, images, tuned):
     assert found > plain.to_frame().sqnr_db.max() + 10
     assert found == pytest.approx(tuned.sqnr_db, abs=3)
     assert not tuned.model.float_layers
-    assert tuned.to_frame().query("kept and needs_qdq").index[0] == "equalization"
+    assert tuned.to_frame().kept["equalization"]
 
 
-def test_the_model_has_the_tables_scales_and_weights_on_their_grid(tuned):
+def test_the_model_has_its_weights_on_their_grid_and_one_scale_across_a_pool(tuned):
     constants = {each.name: to_array(each) for each in tuned.model.to_proto().graph.initializer}
     for name, scale, axis in quantizers(tuned.model).values():
-        if axis is None:
-            assert scale == tuned.table[name]
-        else:
+        if axis is not None:
             levels = np.moveaxis(constants[name], axis, -1) / scale
             assert levels == pytest.approx(np.clip(levels.round(), -127, 127), abs=1e-3)
-    assert tuned.table["r"] == tuned.table["p"]
+    assert tuned.table.get("r") == tuned.table.get("p")
 
 
-def test_a_notebook_says_which_file_holds_each_step(tuned):
-    page = tuned._repr_html_()
-    assert "the Q/DQ model only" in page.partition("<th>equalization</th>")[2].partition("</tr>")[0]
-    assert f"<td>{tuned.sqnr_db:.1f}</td>" in page
-    assert "needs_qdq" not in page
+def test_the_json_keeps_the_keys_that_programs_read(tuned):
+    released = """table export precision sqnr_db agreement drop met table_sqnr_db method method_sqnr_db samples_fitted
+        samples_held_out multiplications_added float_layers float_macs_share steps verdict missed"""
+    figures = tuned.to_dict()
+    assert figures.keys() >= set(released.split())
+    assert figures["steps"][0].keys() >= {"step", "sqnr_db", "agreement", "drop", "kept"}
+    assert (figures["samples_fitted"], figures["samples_held_out"]) == (90, 30)
+    assert f"{tuned.sqnr_db:.1f}" in tuned._repr_html_()
 
 
 def test_threads_do_not_change_the_result(uneven, images, tuned):
     assert calib.tune(uneven, images, threads=3).model.to_proto() == tuned.model.to_proto()
 
 
-def test_held_out_samples_are_never_fitted_to(net, images):
-    judged = set()
-    figures = calib.tune(net, images, metric=lambda _, sample: judged.add(sample.index) or 0).to_dict()
-    assert (figures["samples_fitted"], figures["samples_held_out"], len(judged)) == (96, 24, 24)
-    louder = images.copy()
-    louder[sorted(judged)] *= 1000
-    assert calib.tune(net, louder).table["x"] <= np.abs(images).max() / 127 * 1.01
+def test_held_out_samples_are_never_fitted_to(net, images, tmp_path):
+    """Two of them change places, which leaves the statistics as they were. Two of the others would change the fit."""
+    judged = []
+    options = {"export": tmp_path / "q.onnx", "task": "none"}
+    first = calib.tune(net, images, metric=lambda _, sample: judged.append(sample.index) or 0, **options)
+    held_out = list(dict.fromkeys(reversed(judged)))[: first.to_dict()["samples_held_out"]]
+    assert all(judged.count(index) <= 2 for index in held_out)
+    other = next(index for index in judged if index not in held_out)
+
+    def with_swapped(*pair):
+        swapped = images.copy()
+        swapped[list(pair)] = images[list(pair)[::-1]]
+        return calib.tune(net, swapped, metric=lambda *_: 0, **options).model.to_proto()
+
+    assert with_swapped(*held_out[:2]) == first.model.to_proto() != with_swapped(held_out[0], other)
 
 
 def test_steps_that_do_not_help_are_dropped(tmp_path):
@@ -78,7 +83,7 @@ def test_steps_that_do_not_help_are_dropped(tmp_path):
     frame = result.to_frame()
     assert "weights" in frame.index
     assert set(frame.index[frame.kept]) <= set(METHODS)
-    assert result.model.to_proto() == calib.export(path, calib.Table({"x": 1})).to_proto()
+    assert result.model.to_proto().graph == calib.export(path, calib.Table({"x": 1})).to_proto().graph
 
 
 def test_no_fit_is_reported_where_no_layer_can_be_fitted(tmp_path):
@@ -114,8 +119,9 @@ def test_ranges_that_would_ruin_a_cache_stay_out_of_the_table(tmp_path):
 def test_decoding_that_a_cache_would_spoil_gets_no_line(tmp_path):
     text = """m (float[N,50,8] x) => (float[N,8,50] y) {
         a = MatMul (x, w)  offsets = Transpose <perm = [0, 2, 1]> (a)  y = Add (offsets, anchors) }"""
-    path = save_model(tmp_path / "m.onnx", text, w=weights(8, 8), anchors=np.arange(50, dtype=np.float32))
-    assert list(calib.tune(path, gaussian(100, 50, 8)).table) == ["x", "a"]
+    path = save_model(tmp_path / "m.onnx", text, w=weights(8, 8), anchors=np.arange(50, dtype=np.float32) * 8)
+    table = calib.tune(path, gaussian(100, 50, 8)).table
+    assert ({"x", "a"} <= table.keys(), "y" in table) == (True, False)
 
 
 @pytest.fixture(scope="module")
@@ -140,23 +146,19 @@ def test_max_float_spends_its_layers_where_they_help(fragile):
     none, one = (calib.tune(fragile, x, max_float=count) for count in (0, 1))
     assert not none.model.float_layers
     assert one.sqnr_db > none.sqnr_db + 15
-    assert [(each["layer"], each["needs_qdq"]) for each in one.to_dict()["float_layers"]] == [
-        ("middle", False)
-    ]
+    assert list(one.model.float_layers) == ["middle"]
     assert one.to_dict()["float_macs_share"] == pytest.approx(1 / 3)
-    with pytest.warns(calib.CalibWarning, match="left 1 layer in float: 'middle'"):
-        calib.export(fragile, one.table)
 
 
 @pytest.mark.parametrize(
     ("limits", "floats", "met"),
     [
-        ({"max_drop": 0.9}, [], True),
+        ({}, ["middle"], None),
         ({"max_drop": 0.1}, ["middle"], True),
         ({"max_drop": 0.1, "max_float": 0}, [], False),
     ],
 )
-def test_max_drop_takes_the_fewest_layers_that_meet_it(fragile, limits, floats, met):
+def test_the_fewest_layers_that_meet_the_goal_stay_in_float(fragile, limits, floats, met):
     result = calib.tune(fragile, gaussian(200, 8, seed=5), **limits)
     assert (list(result.model.float_layers), result.to_dict()["met"]) == (floats, met)
 
@@ -172,18 +174,17 @@ def test_a_transformer_gains_and_its_mask_gets_no_line(tmp_path):
 def test_a_fixed_batch_and_little_memory(images, tmp_path):
     path = residual_net(tmp_path / "m.onnx", batch=7, gains=np.float32([60, 1, 1, 1, 1, 1, 1, 1]))
     result = calib.tune(path, images, exclude="fc", fp16=True, memory=300_000)
-    assert result.to_dict()["samples_fitted"] == 96
+    assert result.to_dict()["samples_fitted"] == 90
     assert list(result.model.float_layers) == ["fc"]
     assert calib.evaluate(path, result.model, UNSEEN).sqnr_db > result.to_dict()["method_sqnr_db"] + 6
 
 
 @pytest.mark.filterwarnings("ignore::calib.CalibWarning")
 @pytest.mark.parametrize("ending", ["y = ArgMax <axis = 1> (a)", "y = Unknown_TRT (a)"])
-def test_sqnr_is_taken_before_a_node_that_picks_or_cannot_run(tmp_path, caplog, ending):
+def test_a_model_may_end_in_a_node_that_picks_or_cannot_run(tmp_path, ending):
     text = f"m (float[N,8] x) => (y) {{ a = Gemm (x, w)  {ending} }}"
     result = calib.tune(save_model(tmp_path / "m.onnx", text, w=weights(8, 8)), gaussian(100, 8))
-    assert "SQNR is measured at 'a'" in caplog.text
-    assert 30 < result.sqnr_db < 50
+    assert result.verdict.grade == "good"
     assert result.model.to_proto().graph.node[-1].output == ["y"]
 
 
@@ -217,32 +218,30 @@ def test_a_cnn_with_one_attention_block_is_not_taken_for_a_transformer(tmp_path,
 
 
 @pytest.mark.filterwarnings("ignore::calib.CalibWarning")
-def test_a_method_that_clips_what_the_few_held_out_samples_lack_is_not_chosen(tmp_path):
+@pytest.mark.parametrize("position", [0, 7, 19])
+def test_a_method_that_clips_what_one_sample_holds_is_not_chosen(tmp_path, position):
     path = save_model(
         tmp_path / "m.onnx", "m (float[N,2048] x) => (y) { y = Gemm (x, w) }", w=weights(2048, 8)
     )
     x = gaussian(20, 2048)
-    x[shuffled(range(20))[-1], 0] = 100
-    result = calib.tune(path, x)
-    assert result.to_frame().sqnr_db["percentile"] > result.to_frame().sqnr_db["mse"] + 6
-    assert result.to_dict()["method"] == "mse"
+    x[position, 0] = 100
+    assert calib.tune(path, x, max_float=0).to_dict()["method"] not in ("percentile", "entropy")
 
 
 def test_a_model_with_no_fp8_kernel_is_pointed_to_int8(tmp_path):
     text = "m (float[N, 3, 8, 8] x) => (float[N, 4, 2, 2] y) { y = Conv(x, w) }"
     path, x = save_model(tmp_path / "m.onnx", text, w=gaussian(4, 3, 7, 7)), gaussian(100, 3, 8, 8)
-    with pytest.raises(calib.CalibError, match=r"kernel of 49 elements.*--precision int8"):
+    with pytest.raises(calib.CalibError, match=r"kernel of 49 elements.*precision to int8"):
         calib.tune(path, x, precision="fp8")
     assert len(calib.tune(path, x, precision="int8").model.int8_layers) == 1
 
 
-def test_mistakes_are_named_before_the_search(net, images, tmp_path):
-    with pytest.raises(calib.CalibError, match="--max-drop has nothing to measure"):
-        calib.tune(attention(tmp_path / "m.onnx"), sentences(100), max_drop=0.01)
+def test_mistakes_are_named_before_the_search(net, images):
+    with pytest.raises(calib.CalibError, match="max_drop has no accuracy to measure"):
+        calib.tune(net, images, task="none", max_drop=0.01)
     with pytest.raises(calib.CalibError, match="is left to quantize"):
         calib.tune(net, images, exclude="*")
     for data, arguments, message in (
-        (images[:3], {}, "3 samples, which is too few"),
         (images, {"max_float": -1}, "0 or more"),
         (images, {"max_drop": float("nan")}, "Give a fraction"),
         (images, {"exclude": "absent"}, "matches nothing"),
@@ -260,20 +259,3 @@ def test_a_layer_that_the_user_excluded_keeps_its_weights(tmp_path):
     assert result.to_frame().kept["weights"]
     constants = {each.name: to_array(each) for each in result.model.to_proto().graph.initializer}
     assert np.array_equal(constants["v"], v)
-
-
-def test_a_terminal_gets_one_bar_that_only_moves_forward(net, images, capsys, monkeypatch):
-    bars, start = [], Progress.start
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(Progress, "start", lambda bar: (bars.append(bar), start(bar)))
-    seen = []
-
-    def metric(*_):
-        seen.append(bars[0].tasks[0].percentage)
-        return 0.0
-
-    calib.tune(net, images, metric=metric, threads=1)
-    assert len(bars) == 1
-    assert seen == sorted(seen)
-    assert seen[0] < 30 < 90 < seen[-1]
-    assert "Tuning: table" in capsys.readouterr().err

@@ -22,42 +22,35 @@ def outputs(model, samples):
     return np.concatenate([next(iter(run(model, x=sample[None]).values())) for sample in samples])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CALIB_SEEDS", 30))))
-def test_a_composed_model(seed):
+def test_a_composed_model(seed, tmp_path):
     model, blocks = composed(seed)
     opset = model.opset_import[0].version
     if opset >= 23 and ORT_VERSION < (1, 23):
         pytest.skip("opset 23 needs ONNX Runtime 1.23")
     fp16, precision = bool(seed % 2), "fp8" if seed % 5 == 4 else "int8"
-    judged = set()
     options = {"task": "none", "device": "cpu", "threads": 1}
-    tuned = calib.tune(
-        model,
-        SAMPLES,
-        fp16=fp16,
-        precision=precision,
-        metric=lambda _, each: judged.add(each.index) or 0,
-        **options,
-    )
+    tuned = calib.tune(model, SAMPLES, export=tmp_path / "q.onnx", fp16=fp16, precision=precision, **options)
     table = calib.collect(model, SAMPLES, device="cpu", threads=1).table("minmax")
     exported = calib.export(model, table, fp16=not fp16, precision=precision)
-    held_out = SAMPLES[sorted(judged)]
+    checked = SAMPLES[:5]
 
     for node in (each for graph in graphs_of(model.graph) for each in graph.node):
         node.name = ""  # ONNX Runtime refuses equal names.
-    expected = outputs(model, held_out)
+    expected = outputs(model, checked)
     said = {
-        tuned.model: tuned.sqnr_db,
-        exported: calib.evaluate(model, exported, held_out, **options).sqnr_db,
+        each: calib.evaluate(model, each, checked, **options).to_dict()["outputs"][0]["sqnr_db"]
+        for each in (tuned.model, exported)
     }
     for written, said_db in said.items():
         proto = written.to_proto()
         onnx.checker.check_model(proto, full_check=True)
         # Older runtimes break FP8, and INT8 from opset 21 on, as they optimise it.
         if ORT_VERSION >= (1, 30) or (precision == "int8" and opset < 21):
-            (optimised,) = ort.InferenceSession(proto.SerializeToString()).run(None, {"x": held_out[:1]})
+            (optimised,) = ort.InferenceSession(proto.SerializeToString()).run(None, {"x": checked[:1]})
             assert optimised.shape == expected[:1].shape
-        found = outputs(proto, held_out)
+        found = outputs(proto, checked)
         assert found.shape == expected.shape
         assert np.isfinite(found).all()
         assert said_db > 5, blocks

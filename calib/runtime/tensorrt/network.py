@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from calib.errors import CalibError, option
 from calib.files import PathLike, reading
+from calib.graph.outline import is_builder_made
 from calib.runtime.tensorrt.bindings import Transcript, logger_for, new_transcript, release_of
 from calib.table.targets import FP8_COMPUTE_CAPABILITY
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # A library that exports this hands its creators over on request; older ones register them when loaded.
 DYNAMIC_ENTRY = "setLoggerFinder"
+_MULTIPLYING = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY")
 
 
 @contextmanager
@@ -55,6 +57,17 @@ def names_to_pin(model: "Model", layers: Sequence["Layer"], float_layers: Collec
         (node.name if (node := model.values[layer.output].producer()) else "") or f"node_of_{layer.output}"
         for layer in layers
         if layer.name in float_layers and not layer.obstacle
+    ]
+
+
+def network_layers_to_pin(network: Any, lines: Collection[str]) -> list[str]:
+    """The same for a parsed network: the layers that multiply a tensor of the model's which has no line."""
+    return [
+        layer.name
+        for layer in map(network.get_layer, range(network.num_layers))
+        if layer.type.name in _MULTIPLYING
+        and (name := layer.get_input(0).name) not in lines
+        and not is_builder_made(name)
     ]
 
 
