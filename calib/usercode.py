@@ -1,9 +1,12 @@
-"""Runs a Python file that the user named on purpose: `--plugin`, `--preprocess` and the like."""
+"""The user's own Python, such as a plugin reference or a preprocessing function: loading it, and describing it."""
 
+import hashlib
+import inspect
 import re
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +19,7 @@ FAILURES = (Exception, SystemExit)
 
 
 def load_module(path: PathLike) -> ModuleType:
+    """Runs the file, so it must be one that the user named on purpose."""
     source = read_bytes(path)
     module = ModuleType(f"_calib_user_{Path(path).stem}")
     module.__file__ = str(Path(path).absolute())
@@ -54,3 +58,28 @@ def describe_failure(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:2]
     places = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in frames)
     return f"{type(error).__name__}: {error}{places}"
+
+
+def describe_function(function: Callable[..., Any]) -> str:
+    """Its name, and a digest of its source and the constants that it names, or of an object's `repr`.
+
+    Statistics record this, so that those made with different functions are not merged.
+    """
+    import numpy as np  # Here, so that a command's help does not wait for it.
+
+    parts: list[Any] = [function]
+    with suppress(OSError, TypeError, ValueError):
+        parts = [inspect.getsource(function)]
+        named = inspect.getclosurevars(function)
+        values = [value for _, value in sorted({**named.globals, **named.nonlocals}.items())]
+        parts += [value for value in values if isinstance(value, int | float | str | tuple | np.ndarray)]
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(parts))
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"function {name} (source {hashlib.sha256(text.encode()).hexdigest()[:8]})"
+
+
+def are_alike(one: str, other: str) -> bool:
+    """Compares texts that may describe functions. Version 1 statistics have another digest, so there names decide."""
+    if ("(source " in one) != ("(source " in other):
+        one, other = (re.sub(r" \((source )?[0-9a-f]{8}\)", "", text) for text in (one, other))
+    return one == other

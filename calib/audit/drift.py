@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from calib.audit.formatting import factor
-from calib.data.fingerprint import are_alike
 from calib.errors import CalibError
 from calib.files import PathLike
 from calib.stats.histogram import Floats, Histogram
@@ -16,6 +15,7 @@ from calib.stats.shifts import Shifts, between_halves, between_samples
 from calib.stats.statistics import Statistics, as_statistics
 from calib.stats.summaries import BRIGHTNESS, CONTRAST, DETAIL, MEAN, Summaries
 from calib.text import counted, notebook_html, printable, some
+from calib.usercode import are_alike
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib.cli.options.quantizing import ExcludeLayers, FloatModel
+from calib.cli.options import ExcludeLayers, FloatModel
 from calib.cli.output import Format, FormatOption, show_result
 from calib.text import counted
 

@@ -8,11 +8,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 from calib.bundled import demo
-from calib.cli.options.data import DATA_HELP, StreamOptions
-from calib.cli.options.device import DeviceOptions, ScaleOptions
-from calib.cli.options.groups import with_groups
-from calib.cli.options.quantizing import MaxFloat, MethodOptions, Sensitivity
-from calib.cli.options.scoring import GateOptions, ScoringOptions
+from calib.cli.options import (
+    DATA_HELP,
+    DeviceOptions,
+    GateOptions,
+    MaxFloat,
+    MethodOptions,
+    ScaleOptions,
+    ScoringOptions,
+    Sensitivity,
+    StreamOptions,
+    with_groups,
+)
 from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish
 from calib.errors import CalibError, notify

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calib.cli.options.groups import with_groups
-from calib.cli.options.quantizing import MethodOptions
+from calib.cli.options import MethodOptions, with_groups
 from calib.cli.output import Format, FormatOption, ReportOption, ResultFormat
 from calib.cli.score_summary import finish
 from calib.outputs import REPORT, check_outputs

@@ -5,11 +5,17 @@ from typing import Annotated
 
 from typer import Option
 
-from calib.cli.options.data import DataArgument, StreamOptions
-from calib.cli.options.device import DeviceOptions
-from calib.cli.options.groups import with_groups
-from calib.cli.options.quantizing import ExcludeLayers, FloatModel, MaxFloat
-from calib.cli.options.scoring import GateOptions, ScoringOptions
+from calib.cli.options import (
+    DataArgument,
+    DeviceOptions,
+    ExcludeLayers,
+    FloatModel,
+    GateOptions,
+    MaxFloat,
+    ScoringOptions,
+    StreamOptions,
+    with_groups,
+)
 from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish
 from calib.errors import CalibError

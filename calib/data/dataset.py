@@ -7,7 +7,6 @@ from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from calib.data.feeder import Feeder
-from calib.data.fingerprint import describe_function
 from calib.data.labels import FolderLabels, GivenLabels
 from calib.data.listing import Files
 from calib.data.sample import Label, Sample, Source
@@ -16,6 +15,7 @@ from calib.data.yolo_dataset import Split, YoloDataset
 from calib.errors import CalibError
 from calib.files import PathLike
 from calib.graph.inputs import InputSpec
+from calib.usercode import describe_function
 
 if TYPE_CHECKING:
     from calib.graph.model import Model

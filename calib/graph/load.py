@@ -12,12 +12,12 @@ from onnx_ir.passes import PassError, common
 
 from calib.errors import CalibError, notify
 from calib.files import PathLike
-from calib.graph.constants import fold_constants
 from calib.graph.edits import name_nodes_uniquely
 from calib.graph.model import Model
 from calib.graph.onnx_file import from_proto, read_onnx
 from calib.graph.operators import operator
 from calib.graph.ort_runner import OrtRunner
+from calib.graph.passes.folds import fold_constants
 from calib.graph.plugins import Plugins, is_native, references_in, stock_references
 from calib.graph.queries import dimensions, label, reads
 from calib.graph.shapes import infer_shapes

@@ -1,11 +1,27 @@
 """A layer's weights: one matrix form for all four operators, and the bias beside it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
 from calib.graph.edits import Editor
 from calib.graph.operators import Trait, has_trait, operator, weight_axis
 from calib.graph.queries import constant, is_constant, optional, sole_reader
+
+
+class DerivedWeight(ir.LazyTensor):
+    """`function` of `source`, with the same shape and type. The device that runs the model computes it on first use."""
+
+    def __init__(self, source: ir.TensorProtocol, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        shape = ir.Shape(source.shape.numpy())
+        super().__init__(
+            lambda: ir.tensor(np.asarray(function(source.numpy()), order="C")),
+            source.dtype,
+            shape,
+            cache=True,
+        )
+        self.source, self.function = source, function
 
 
 def channel_peaks(weights: np.ndarray, axis: int) -> np.ndarray:

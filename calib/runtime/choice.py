@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from calib.data.batch_stream import BatchStream
 from calib.data.batching import batched
 from calib.errors import CalibError, notify, option
-from calib.graph.cost import multiply_adds_of, tensor_shapes
 from calib.graph.model import Model
+from calib.graph.shapes import multiply_adds_of, tensor_shapes
 from calib.runtime.cuda.opening import DRIVER_LIBRARY, open_context
 from calib.runtime.device import Device
 from calib.runtime.resources import Budget, usable_cores

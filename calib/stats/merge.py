@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from calib.data.fingerprint import are_alike
 from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.stats.records import Part, Provenance
 from calib.stats.statistics import Statistics, as_statistics
 from calib.stats.summaries import joined
+from calib.usercode import are_alike
 
 
 def merge(statistics: Iterable[Statistics | PathLike]) -> Statistics:

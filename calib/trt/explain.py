@@ -9,13 +9,13 @@ from calib.audit.names import shortened
 from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.findings import Finding
-from calib.graph.cost import multiply_adds
 from calib.graph.load import load_model
 from calib.graph.model import Model
 from calib.graph.operators import operator
 from calib.graph.patterns.attention import find_attention
 from calib.graph.qdq import private_qdq
 from calib.graph.queries import layer_name
+from calib.graph.shapes import multiply_adds
 from calib.outputs import REPORT, check_outputs
 from calib.quantize.plan.read_qdq import read_qdq
 from calib.quantize.plan.spec import INT8

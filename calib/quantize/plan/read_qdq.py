@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calib.graph.constants import fold_constants
 from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait
+from calib.graph.passes.folds import fold_constants
 from calib.graph.patterns.layers import Edge, Layer, find_layers
 from calib.graph.qdq import Quantizer, quantizers
 from calib.graph.queries import constant, is_constant, operand, producers

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from calib.graph.cost import Shapes, multiply_adds_of, tensor_shapes
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
@@ -20,6 +19,7 @@ from calib.graph.patterns.attention import Attention, Kernels, why_unfused
 from calib.graph.patterns.kernels import Kernel, Role, find_kernels
 from calib.graph.patterns.layers import Edge, edges_from, find_layers, is_transformer
 from calib.graph.queries import activation_inputs, data_readers, dimensions, is_constant, name_of, writes
+from calib.graph.shapes import Shapes, multiply_adds_of, tensor_shapes
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import FP8
 from calib.quantize.reference import Reference

@@ -10,9 +10,9 @@ from calib.graph.model import Model
 from calib.graph.operators import operator
 from calib.graph.patterns.layers import OUTPUT, Edge, selected_from
 from calib.graph.queries import constant, is_constant, name_of, operand, producers
+from calib.graph.weights import DerivedWeight
 from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import SCALE_FLOOR, NumberFormat, Spec
-from calib.runtime.derived import DerivedWeight
 
 
 def simulated(model: Model, plan: Plan) -> Model:

@@ -15,13 +15,13 @@ from calib.errors import notify
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.ort_runner import OrtRunner
+from calib.graph.weights import DerivedWeight
 from calib.runtime.cuda.array import GpuArray, tensor_of
 from calib.runtime.cuda.context import CudaContext
 from calib.runtime.cuda.fallback import Checks
 from calib.runtime.cuda.program import Program
 from calib.runtime.cuda.runner import MAX_DEPTH, CudaRunner
 from calib.runtime.cuda.steps import torch_can_hold
-from calib.runtime.derived import DerivedWeight
 from calib.runtime.device import Device, Runner
 from calib.runtime.resources import Budget
 

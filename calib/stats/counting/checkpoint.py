@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from calib.data.fingerprint import are_alike
 from calib.data.sample import Sample
 from calib.errors import CalibError, notify, option
 from calib.files import PathLike
 from calib.stats.records import Provenance
 from calib.stats.statistics import Statistics
 from calib.text import counted
+from calib.usercode import are_alike
 
 # Ctrl-C, and what Slurm and Kubernetes send before they kill.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

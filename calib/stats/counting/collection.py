@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from calib.data.batch_stream import BatchStream
-from calib.data.fingerprint import describe_function
 from calib.data.sample import Sample
 from calib.errors import CalibError, option
 from calib.graph.model import Model
@@ -17,6 +16,7 @@ from calib.stats.methods.entropy import Replay
 from calib.stats.records import REFERENCE, Part, Provenance
 from calib.stats.statistics import Statistics
 from calib.stats.summaries import Summaries, joined, turns_of
+from calib.usercode import describe_function
 
 
 class Kept:

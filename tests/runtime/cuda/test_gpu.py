@@ -11,11 +11,11 @@ import torch
 from calib.errors import CalibError
 from calib.graph.load import load_model
 from calib.graph.session import RuntimeRefusal
+from calib.graph.weights import DerivedWeight
 from calib.runtime.cuda.array import GpuArray
 from calib.runtime.cuda.gpu import Gpu
 from calib.runtime.cuda.operators.registry import OPERATORS, Operator
 from calib.runtime.cuda.program import Program
-from calib.runtime.derived import DerivedWeight
 from calib.runtime.device import Device
 from tests.support import gaussian, save_model
 

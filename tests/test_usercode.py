@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import calib
-from calib.data.fingerprint import are_alike, describe_function
+from calib.usercode import are_alike, describe_function
 from tests.support import gaussian, save_model
 
 

@@ -1,1 +1,0 @@
-"""Flags that several commands share, with one module for each group."""
