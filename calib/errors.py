@@ -46,9 +46,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
-def option(name: str) -> str:
-    """An argument such as `max_drop`, as the user would type it: in Python, or as a flag."""
-    return f"--{name.replace('_', '-')}" if speaks_in_flags else name
+def option(name: str, *, flag: str | None = None) -> str:
+    """An argument such as `max_drop`, as the user would type it: in Python, or as a `flag`, if that differs."""
+    return f"--{flag or name.replace('_', '-')}" if speaks_in_flags else name
 
 
 def require(module: str, *, extra: str, purpose: str) -> Any:

@@ -13,6 +13,10 @@ from calib.errors import CalibError
 
 PathLike = str | os.PathLike[str]
 
+# How an engine file begins: from old releases of TensorRT, from later ones, and from TensorRT-RTX.
+ENGINE_STARTS = (b"ptrt", b"ftrt", b"vtrt")
+LFS_POINTER_START = b"version https://git-lfs"
+
 
 @contextmanager
 def reading(path: PathLike, name: PathLike | None = None) -> Iterator[BufferedReader]:
@@ -38,12 +42,19 @@ def read_bytes(path: PathLike, limit: int = limits.TEXT_BYTES) -> bytes:
             data = file.read() if stat.S_ISREG(status.st_mode) else file.read(limit + 1)
             if len(data) <= limit:
                 return data
-    raise _too_large(path, limit)
+    raise CalibError(
+        f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file."
+    )
+
+
+def is_onnx(head: bytes) -> bool:
+    """A model begins with its IR version, as protobuf field 1."""
+    return len(head) > 1 and head[0] == 8 and 0 < head[1] < 32
 
 
 def is_onnx_file(path: PathLike) -> bool:
-    """An ONNX file begins with field 1, its IR version. A pipe is taken for a table."""
-    return first_bytes(path, 1) == b"\x08"
+    """A pipe is taken for a table."""
+    return is_onnx(first_bytes(path, 2))
 
 
 def first_bytes(path: PathLike, count: int) -> bytes:
@@ -87,27 +98,3 @@ def _checked(line: str, number: int, source: PathLike) -> str:
             "characters. Check that it is the right file."
         )
     return line.lstrip("\ufeff")
-
-
-def _too_large(path: PathLike, limit: int) -> CalibError:
-    return CalibError(
-        f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file."
-    )
-
-
-@contextmanager
-def writing(path: PathLike) -> Iterator[None]:
-    """Turn an `OSError` from writing into a `CalibError`."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise CalibError(
-            f"Cannot write {path}: its folder does not exist. Create it, or choose another path."
-        ) from None
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise CalibError(
-            f"{path} cannot be written ({error.strerror or error}). "
-            "Check the folder's permissions and free space, or choose another path."
-        ) from error

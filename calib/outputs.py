@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 from calib import limits
 from calib.errors import CalibError
-from calib.files import PathLike, first_bytes, is_onnx_file, read_bytes, writing
+from calib.files import ENGINE_STARTS, PathLike, first_bytes, is_onnx_file, read_bytes
 
 # The key in a model's metadata under which calib puts the name of its kind.
 MODEL_MARK = "calib.kind"
@@ -49,7 +49,7 @@ def _is_plot(path: Path) -> bool:
 
 
 def _is_engine(path: Path) -> bool:
-    return first_bytes(path, 4) in (b"ptrt", b"ftrt", b"vtrt")
+    return first_bytes(path, 4) in ENGINE_STARTS
 
 
 def _model_kind(name: str, recognises_unmarked: Callable[[Any], bool] = lambda _: False) -> Kind:
@@ -83,6 +83,24 @@ ENGINE = Kind("TensorRT engine", _is_engine)
 EXPORTED_MODEL = _model_kind("exported PyTorch module")
 QUANTIZED_MODEL = _model_kind("quantized model", _has_our_quantizers)
 STRIPPED_MODEL = _model_kind("model stripped of Q/DQ nodes")
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn an `OSError` from writing into a `CalibError`."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise CalibError(
+            f"Cannot write {path}: its folder does not exist. Create it, or choose another path."
+        ) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CalibError(
+            f"{path} cannot be written ({error.strerror or error}). "
+            "Check the folder's permissions and free space, or choose another path."
+        ) from error
 
 
 def check_outputs(

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from calib.files import writing
+from calib.outputs import writing
 from calib.text import printable
 
 # The exit code for a difference, a lint error or a missed gate.

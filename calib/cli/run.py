@@ -23,8 +23,7 @@ from calib.cli.options import (
 from calib.cli.output import ReportOption, ResultFormat, ResultFormatOption
 from calib.cli.score_summary import finish
 from calib.errors import CalibError, notify
-from calib.files import writing
-from calib.outputs import REPORT, STATISTICS, STRIPPED_MODEL, check_outputs
+from calib.outputs import REPORT, STATISTICS, STRIPPED_MODEL, check_outputs, writing
 from calib.table.table import TABLE
 
 EXAMPLE = "calib run ssd.onnx images/list.txt --preset ssd -o CalibrationTableSSD --stats ssd.npz"

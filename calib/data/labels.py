@@ -37,9 +37,8 @@ class GivenLabels:
         except CalibError:
             if not columns.data:
                 raise
-            entries, error = read_entries(
-                source, columns
-            )  # `column` is the data's, unless it is needed here.
+            # `column` is the data's, unless it is needed here.
+            entries, error = read_entries(source, columns)
         if error:
             raise CalibError(error)
         if not any(entry.name or has_file_name(entry.whole) for entry in entries):

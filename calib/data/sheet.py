@@ -251,7 +251,6 @@ def _rows(lines: Sequence[str], delimiter: str | None, path: PathLike) -> list[R
 
 
 def _split(lines: Sequence[str], delimiter: str, path: PathLike, *, quoted: bool) -> list[Row]:
-
     reader = csv.reader(
         lines,
         delimiter=delimiter,

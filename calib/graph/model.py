@@ -11,6 +11,7 @@ from onnx_ir import Node, Value
 
 from calib.graph.first_axis import first_axis
 from calib.graph.inputs import InputSpec, fixed_batch
+from calib.graph.operators import Trait, is_a
 from calib.graph.plugins import Reference, is_native
 from calib.graph.queries import (
     bodies,
@@ -108,9 +109,7 @@ class Model:
 
     @cached_property
     def has_qdq(self) -> bool:
-        return any(
-            node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in self.ir.graph.all_nodes()
-        )
+        return any(is_a(node.op_type, Trait.QDQ) for node in self.ir.graph.all_nodes())
 
     @cached_property
     def has_float16(self) -> bool:
@@ -138,7 +137,9 @@ class Model:
         reasons: dict[str, tuple[str, ...]] = {}
         if self.unrunnable:
             nodes = ", ".join(map(label, self.unrunnable))
-            reason = f"behind {nodes}, which ONNX Runtime cannot run (give a reference with --plugin)"
+            reason = (
+                f"behind {nodes}, which ONNX Runtime cannot run (give a reference with --plugin)"
+            )
             reasons[reason] = tuple(name for name in self.activations if name in self.blocked)
         computed = (value for name, value in self.values.items() if name not in self.constants)
         if names := tuple(name_of(value) for value in computed if value.dtype == onnx_ir.DataType.BFLOAT16):

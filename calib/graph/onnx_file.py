@@ -13,13 +13,12 @@ from google.protobuf.message import DecodeError, Message
 
 from calib import limits
 from calib.errors import CalibError
-from calib.files import PathLike, read_bytes, reading
+from calib.files import ENGINE_STARTS, LFS_POINTER_START, PathLike, read_bytes, reading
 
 _LOOKALIKES = {
-    b"version https://git-lfs": "it is a Git LFS pointer. Run: git lfs pull",
+    LFS_POINTER_START: "it is a Git LFS pointer. Run: git lfs pull",
     b"PK\x03\x04": "it is a zip archive, as PyTorch checkpoints are. Export it with torch.onnx.export.",
-    b"ftrt": "it is a TensorRT engine. Give the ONNX file that it was built from.",
-    b"vtrt": "it is a TensorRT-RTX engine. Give the ONNX file that it was built from.",
+    **dict.fromkeys(ENGINE_STARTS, "it is a TensorRT engine. Give the ONNX file that it was built from."),
     b"TRT-": "it is a calibration table. Give the ONNX model as the first argument.",
 }
 _REPOSITORY = re.compile(r"(models|datasets|spaces)--.+")

@@ -17,8 +17,16 @@ class Trait(Flag):
     POINTWISE = auto()
     # A pointwise non-linearity that ends a layer, in a detector's head as anywhere else.
     ACTIVATION = auto()
+    # It only cuts off what lies beyond a bound.
+    CLAMPS = auto()
+    # Its output has a bound, so a model that ends in it gives no logits.
+    BOUNDED = auto()
     # It turns logits into scores between 0 and 1.
     SQUASHES = auto()
+    # It shares one unit of probability among the classes along an axis.
+    SOFTMAX = auto()
+    # It brings each vector to one length.
+    NORMALISES = auto()
     # Its first output holds exactly the values of its first input.
     REARRANGES = auto()
     # It rearranges without moving a value in memory.
@@ -37,6 +45,8 @@ class Trait(Flag):
     # It reads its input's shape and never its values.
     MEASURES = auto()
     RANDOM = auto()
+    # One half of a Q/DQ pair.
+    QDQ = auto()
 
 
 _OPERATORS = {
@@ -48,7 +58,11 @@ _OPERATORS = {
         "Abs Add BatchNormalization Cast Clip Div Erf Exp HardSigmoid Log Max Min Mul Neg Pow Reciprocal Sigmoid "
         "Softplus Softsign Sqrt Sub Tanh Where"
     ),
+    Trait.CLAMPS: "Clip Relu",
+    Trait.BOUNDED: "Relu Sigmoid Tanh",
     Trait.SQUASHES: "Sigmoid Softmax",
+    Trait.SOFTMAX: "LogSoftmax Softmax",
+    Trait.NORMALISES: "LayerNormalization LpNormalization RMSNormalization",
     Trait.REARRANGES | Trait.RESHAPES: "Flatten Identity Reshape Squeeze Unsqueeze",
     Trait.REARRANGES: "DepthToSpace SpaceToDepth Transpose",
     Trait.SELECTS: "Dropout GlobalMaxPool MaxPool",
@@ -59,6 +73,7 @@ _OPERATORS = {
     Trait.ACCUMULATES: "CumSum Pow Range ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare",
     Trait.MEASURES: "Shape Size",
     Trait.RANDOM: "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+    Trait.QDQ: "DequantizeLinear QuantizeLinear",
 }
 _TRAITS: dict[str, Trait] = {}
 for _trait, _names in _OPERATORS.items():

@@ -56,7 +56,7 @@ def plugin(operator: str) -> Callable[[_Function], _Function]:
 
 def plugin_option() -> str:
     """The flag repeats, and so lacks the plural of Python's argument."""
-    return option("plugins").replace("--plugins", "--plugin")
+    return option("plugins", flag="plugin")
 
 
 def references_in(plugins: Plugins) -> dict[str, Reference]:

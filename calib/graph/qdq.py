@@ -1,5 +1,6 @@
 """Reads a graph's QuantizeLinear and DequantizeLinear nodes, whichever tool wrote them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,9 +10,10 @@ import onnx_ir as ir
 from calib.errors import CalibError
 from calib.findings import Finding
 from calib.graph.model import Model
+from calib.graph.operators import Trait, is_a
 from calib.graph.queries import name_of, operand, optional
 
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
+_PRIVATE_QDQ = re.compile(r"TRT_\w*(Q|Deq)uantizeLinear")
 _INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "ConvInteger", "MatMulInteger")
 _WIDE_TYPES = (ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.INT32)
 # Each fault's message, and the settings with which ONNX Runtime's quantizer avoids it.
@@ -47,8 +49,9 @@ class Quantizer:
 
     @classmethod
     def of(cls, node: ir.Node | None) -> "Quantizer | None":
-        is_one = node is not None and node.op_type in _QDQ and len(node.inputs) > 1 and all(node.inputs[:2])
-        return cls(node) if node is not None and is_one else None
+        if node is None or not is_a(node.op_type, Trait.QDQ):
+            return None
+        return cls(node) if len(node.inputs) > 1 and all(node.inputs[:2]) else None
 
     @property
     def dequantizes(self) -> bool:
@@ -108,7 +111,7 @@ def is_quantized(model: Model) -> bool:
 def private_qdq(model: Model) -> list[str]:
     """The operators, such as TRT_FP8QuantizeLinear, that TensorRT defined for formats which ONNX did not yet have."""
     operators = {node.op_type for node in model.ir.graph.all_nodes()}
-    return sorted(each for each in operators if each.startswith("TRT_") and each.endswith(_QDQ))
+    return sorted(each for each in operators if _PRIVATE_QDQ.fullmatch(each))
 
 
 def refuse_private_qdq(model: Model, remedy: str) -> None:

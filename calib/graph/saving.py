@@ -9,11 +9,20 @@ import onnx
 import onnx_ir as ir
 
 from calib.errors import CalibError
-from calib.files import PathLike, writing
+from calib.files import PathLike
 from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait
 from calib.graph.queries import constant, is_constant
-from calib.outputs import MODEL_MARK, QUANTIZED_MODEL, Kind, check_outputs, replacing, together, write_file
+from calib.outputs import (
+    MODEL_MARK,
+    QUANTIZED_MODEL,
+    Kind,
+    check_outputs,
+    replacing,
+    together,
+    write_file,
+    writing,
+)
 
 # A protobuf holds 2 GiB, and the nodes need some of that.
 ONE_FILE_BYTES = 2**31 - 2**26

@@ -28,6 +28,7 @@ def with_external_weights(folder, location="weights.bin"):
     [
         (b"", "it is empty"),
         (b"hello, world", "damaged, cut off or of another kind"),
+        (b"ptrt\0\0\0\0", "engine"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (b"PK\x03\x04....", "PyTorch"),
     ],

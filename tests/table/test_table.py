@@ -100,6 +100,7 @@ def test_a_table_as_editors_save_it_reads_as_the_clean_one(saved):
         (b"Dear reader,\nhello.\n", "line 1: .* no known table format"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
         (b"PK\3\4\x14\0", "`calib table`"),
+        (b"ptrt\0\0\0\0", "engine"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n", "git lfs pull"),
         (b"\x08\x08\x3a\x7f", "ONNX model, but is damaged"),
         (b"\x0c\0\0\0\0\0", "flatbuffers, but is damaged"),

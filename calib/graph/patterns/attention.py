@@ -91,7 +91,7 @@ def _is_weight(value: ir.Value | None) -> bool:
 
 
 def _passes_through(node: ir.Node) -> bool:
-    return has_trait(node, Trait.REARRANGES) or operator(node) in ("QuantizeLinear", "DequantizeLinear")
+    return has_trait(node, Trait.REARRANGES | Trait.QDQ)
 
 
 def _products_before(value: ir.Value, reach: int) -> Iterator[ir.Node]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calib import limits
 from calib.errors import CalibError, did_you_mean
-from calib.files import decode_text
+from calib.files import ENGINE_STARTS, LFS_POINTER_START, decode_text, is_onnx
 from calib.table.formats import ort, rows
 from calib.table.formats.contents import Contents, JsonObject, check_count, damaged, excerpt
 from calib.table.formats.lines import ORT_CACHE, RANGES, read_cache, write_cache
@@ -34,9 +34,8 @@ _ENGINE = "is a TensorRT engine, which holds no calibration table. Give the cali
 _MISTAKEN_FILES = {
     b"PK\3\4": "is a zip archive. If it holds statistics, make a table from them with `calib table`.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
-    b"ftrt": _ENGINE,
-    b"vtrt": _ENGINE,
-    b"version https://git-lfs": "is a Git LFS pointer, not the table. Run: git lfs pull",
+    **dict.fromkeys(ENGINE_STARTS, _ENGINE),
+    LFS_POINTER_START: "is a Git LFS pointer, not the table. Run: git lfs pull",
 }
 _JSON = re.compile(r'[\s\ufeff]*\{\s*("|\}|\Z)')
 _CACHE_LINE = re.compile(r": [0-9a-fA-F]{8}\Z")
@@ -60,7 +59,7 @@ def writer_for(format: str) -> Writer:
 
 def size_limit(head: bytes) -> int:
     """The size limit for a file that starts with `head`."""
-    return limits.PROTOBUF_BYTES if _is_onnx(head) else limits.TABLE_BYTES
+    return limits.PROTOBUF_BYTES if is_onnx(head) else limits.TABLE_BYTES
 
 
 def read_any(data: bytes, source: str, folder: Path | None = None) -> tuple[str, Contents]:
@@ -72,7 +71,7 @@ def read_any(data: bytes, source: str, folder: Path | None = None) -> tuple[str,
             raise CalibError(f"{source} {explanation}")
     if ort.is_flatbuffers(data):
         format, contents = "ort-flatbuffers", ort.read_flatbuffers(data, source)
-    elif _is_onnx(data):
+    elif is_onnx(data):
         from calib.table.formats import qdq
 
         format, contents = "qdq", qdq.read(data, source, folder)
@@ -80,11 +79,6 @@ def read_any(data: bytes, source: str, folder: Path | None = None) -> tuple[str,
         format, contents = _read_text(decode_text(data), source)
     check_count(len(contents.entries), source)
     return format, contents
-
-
-def _is_onnx(data: bytes) -> bool:
-    """A model starts with its IR version, as protobuf field 1."""
-    return len(data) > 1 and data[0] == 8 and 0 < data[1] < 32
 
 
 def _starts_with_a_range(data: bytes) -> bool:
