@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from calib.judge.detection.average_precision import SIZES, AveragePrecision, GroundTruth
-from calib.judge.detection.labels import read_labels
 from calib.judge.detection.boxes import Boxes, candidates, from_centres, suppress
+from calib.judge.detection.labels import read_labels
 from calib.judge.intervals import bootstrap_interval
 from tests.judge import coco
 from tests.support import require

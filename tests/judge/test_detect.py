@@ -4,8 +4,8 @@ from PIL import Image
 
 import calib
 from calib.data.resize import Geometry
-from calib.judge.detection.labels import read_labels
 from calib.judge.detection.boxes import Boxes
+from calib.judge.detection.labels import read_labels
 from tests.graphs import joined_detector
 from tests.support import gaussian, save_model
 

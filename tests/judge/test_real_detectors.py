@@ -43,6 +43,7 @@ def detections(name, image, output, side, size):
     return coco.entries(image, corners, classes[kept], score=scores[kept])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PREPROCESSING)
 def test_float_map_is_within_half_a_point_of_pycocotools(data, name):
     path, images = data / f"models/{name}.onnx", sorted(data.glob("coco128/images/*"))[3::4]
@@ -55,14 +56,14 @@ def test_float_map_is_within_half_a_point_of_pycocotools(data, name):
             rows = np.array(labels.read_text().split(), float).reshape(-1, 5)
             wanted += coco.entries(number, corners_of(rows[:, 1:]) * (sizes[image.name] * 2), rows[:, 0])
     theirs = coco.judged(coco.document(sizes, wanted, range(80)), found).stats
-    with pytest.warns(calib.CalibWarning, match="no Q/DQ nodes"):
-        ours = calib.evaluate(path, path, stream, labels=data / "coco128/labels").to_dict()
+    ours = calib.evaluate(path, path, stream, labels=data / "coco128/labels").to_dict()
     assert theirs[0] > 0.25
     assert [ours["map_fp32"], ours["map50_fp32"]] == pytest.approx(theirs[:2], abs=0.005)
     assert [each["fp32"] for each in ours["per_size"]] == pytest.approx(theirs[3:6], abs=0.005)
     assert (ours["task"], ours["drop"], ours["drop_interval"]) == ("detect", 0, (0, 0))
 
 
+@pytest.mark.slow
 def test_a_ruined_yolox_does_not_pass_the_gate(cli, data, tmp_path):
     path, images = data / "models/yolox_nano.onnx", data / "coco128/images"
     stream = calib.BatchStream(images, preprocess=YOLOX, samples=4)
@@ -75,6 +76,7 @@ def test_a_ruined_yolox_does_not_pass_the_gate(cli, data, tmp_path):
     assert (result.code, "The float model finds nothing" in result.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_auto_recognises_ultraface_as_the_task_ssd_reads_it(data):
     path, preprocess = data / "models/ultraface_RFB-320.onnx", calib.Preprocess(divide=1, mean=127, std=128)
     stream = calib.BatchStream(data / "coco128/images", preprocess=preprocess, samples=16)

@@ -272,6 +272,11 @@ def test_rotated_boxes_after_nms_are_not_anchors(tmp_path):
     assert (found["detections_fp32"], found["angle_similarity"]) == (6, 1)
 
 
+def test_a_box_with_no_area_is_kept_like_any_other(tmp_path):
+    rows = np.vstack([[[20, 20, 20, 40, 0.9, 1], [4, 4, 30, 30, 0.8, 0]], np.zeros((98, 6))])
+    assert zoo.Specimen(answering(tmp_path, y=rows), zoo.squares(3)).evaluate().agreement == 1
+
+
 def test_detrs_ids_meet_labels_of_80_classes(tmp_path):
     painted.paint(tmp_path, 1)
     rewrite_labels(tmp_path, lambda _, *box: [16, *box])

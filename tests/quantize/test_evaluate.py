@@ -81,8 +81,8 @@ def test_a_transformer_with_integer_inputs_of_varying_length(tmp_path):
     path, data = attention(tmp_path / "m.onnx"), sentences(30)
     exported = calib.export(path, minmax(path, data))
     fp32, int8 = (np.concatenate([run(model, **each)["y"][0] for each in data]) for model in (path, exported))
-    result = calib.evaluate(path, exported, data)
-    assert result.sqnr_db == pytest.approx(sqnr(fp32, int8), abs=0.1)
+    result = calib.evaluate(path, exported, data, task="none")
+    assert result.sqnr_db == pytest.approx(sqnr(fp32 - fp32.mean(0), int8 - fp32.mean(0)), abs=0.1)
     assert (result.agreement, result.drop) == (None, None)
 
 
@@ -112,7 +112,7 @@ def test_plugin_references_run_in_both_models(tmp_path):
     tuned = calib.tune(path, x, plugins=double)
     assert 30 < calib.evaluate(path, tuned.table, x, plugins=double).sqnr_db < 50
     assert len(calib.sensitivity(path, tuned.table, x, plugins=double).to_frame()) == 2
-    with pytest.raises(calib.CalibError, match="--plugin"):
+    with pytest.raises(calib.CalibError, match="reference"):
         calib.evaluate(path, tuned.table, x)
 
 

@@ -112,11 +112,20 @@ def iou(some: Boxes, others: Boxes, crowds: np.ndarray | bool = False) -> np.nda
     return _overlaps(some, np.arange(len(some))[:, None], others, np.arange(len(others)), crowds)
 
 
+def likeness(some: Boxes, others: Boxes) -> np.ndarray:
+    """The IoU of the pairs of one class, with half a pixel of margin, so that a box with no area is like itself."""
+
+    def widened(boxes: Boxes) -> Boxes:
+        return replace(boxes, corners=from_centres(np.hstack([boxes.centres, np.abs(boxes.sizes) + 1])))
+
+    return np.asarray(iou(widened(some), widened(others)) * (some.classes[:, None] == others.classes))
+
+
 def matched(some: Boxes, others: Boxes, least_iou: float) -> tuple[np.ndarray, np.ndarray]:
     """The indices, in each, of the boxes that are the same detection: of one class, near in place and in score."""
     from scipy.optimize import linear_sum_assignment
 
-    overlaps = iou(some, others) * (some.classes[:, None] == others.classes)
+    overlaps = likeness(some, others)
     gaps = np.abs(some.scores[:, None] - others.scores).clip(max=1)
     rows, columns = linear_sum_assignment(
         np.where(overlaps >= least_iou, 1 + overlaps - gaps, 0), maximize=True

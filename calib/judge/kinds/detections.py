@@ -10,7 +10,7 @@ from calib.data.resize import Geometry
 from calib.errors import CalibError, option
 from calib.judge.detection import extras, joined, listed, paired
 from calib.judge.detection.average_precision import SIZES, AveragePrecision, GroundTruth
-from calib.judge.detection.boxes import Boxes, iou, matched, suppress
+from calib.judge.detection.boxes import Boxes, likeness, matched, suppress
 from calib.judge.detection.labels import NOTHING, BoxLabels, YoloLabels
 from calib.judge.detection.layout import Anchors, Example, Layout, Size, UserLayout
 from calib.judge.detection.stated import stated_layout
@@ -349,7 +349,7 @@ class Detections(Judge):
     def _unexplained(self, unmatched: Boxes, others: Boxes) -> int:
         """How many have no box of their class near them in the other model, even at a third of their score."""
         others = others.above(self.confidence / 3)
-        are_alike = (iou(unmatched, others) >= _SAME_IOU) & (unmatched.classes[:, None] == others.classes)
+        are_alike = likeness(unmatched, others) >= _SAME_IOU
         return int((~(are_alike & (3 * others.scores >= unmatched.scores[:, None])).any(1)).sum())
 
     def _anchors(self, pair: Pair) -> tuple[Anchors, Anchors]:
