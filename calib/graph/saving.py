@@ -38,6 +38,11 @@ def record_source(made: ir.Model, source: Model) -> None:
     made.metadata_props[_SOURCE_DIGESTS] = " ".join(dict.fromkeys([*inherited, *_digests(source)]))
 
 
+def source_name(made: Model) -> str:
+    """The name of the file that `made` came from, or nothing if it records none."""
+    return made.ir.metadata_props.get(_SOURCE_NAME, "")
+
+
 def other_source(made: Model, model: Model) -> str | None:
     """The name of the file that `made` came from, if it records one and that had other weights than `model`."""
     recorded = set(made.ir.metadata_props.get(_SOURCE_DIGESTS, "").split())
@@ -45,7 +50,7 @@ def other_source(made: Model, model: Model) -> str | None:
     known = {*model.ir.metadata_props.get(_SOURCE_DIGESTS, "").split(), model.sha256}
     if not recorded or recorded & known or recorded.intersection(_digests(model)):
         return None
-    return made.ir.metadata_props.get(_SOURCE_NAME, "")
+    return source_name(made)
 
 
 def weights_digest(model: Model) -> str:
