@@ -1,23 +1,26 @@
-"""The manual's commands run, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
 
 import re
 import shlex
 from pathlib import Path
 
+import onnx
 import pytest
 
+import calib
 from calib.cli.app import COMMANDS
 from tests.support import require
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+NUMBER = r"\d+\.\d+"
 
 
 def blocks(page, language):
-    """`page` is a path, or for the README a path and the start of a section's title."""
-    path, _, section = page.partition("#")
+    """`page` is a path, which may end in `#` and the start of a section's title."""
+    path, has_section, section = page.partition("#")
     text = (ROOT / path).read_text("utf-8")
-    if path == "README.md":
+    if has_section:
         text = next(part for part in text.split("\n## ") if part.startswith(section))
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
@@ -37,24 +40,62 @@ def run_commands(page, cli):
         assert result.code == int("exits with 1" in line), f"{line}\n{result.err}"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guides/getting-started.md"])
-def test_the_commands_run(page, cli, checkout):
-    run_commands(page, cli)
+def run_session(page, cli):
+    """`...` stands for any lines, and a figure may differ by what another processor's rounding explains."""
+    (session,) = blocks(page, "console")
+    for command, shown in re.findall(r"^\$ calib (.*)\n((?:(?!\$).*\n)*)", session, re.MULTILINE):
+        printed = cli(*shlex.split(command)).out
+        pattern = "".join(
+            r"(?:.*\n)*?" if line == "...\n" else f"({NUMBER})".join(map(re.escape, re.split(NUMBER, line)))
+            for line in shown.splitlines(keepends=True)
+        )
+        assert (found := re.fullmatch(pattern, printed)), printed
+        figures = [float(each) for each in re.findall(NUMBER, shown)]
+        assert [float(each) for each in found.groups()] == pytest.approx(figures, abs=0.3)
 
 
+@pytest.mark.slow
+def test_the_readme_goes_from_the_demo_to_a_plot(cli, checkout):
+    run_session("README.md", cli)
+    exec(*blocks("README.md", "python"), {})
+    run_commands("README.md#From images", cli)
+    measured, plain = (calib.Table.read(name)["stem/relu"] for name in ("fashion.cache", "entropy.cache"))
+    assert measured > 2 * plain
+    assert Path("histogram.png").exists()
+
+
+@pytest.mark.slow
+def test_the_readme_takes_a_model_of_ones_own(cli, checkout, data, resnet18):
+    Path("model.onnx").symlink_to(resnet18)
+    for folder, source in (("images", "imagenet_calib"), ("val", "imagenet_val")):
+        Path(folder).mkdir()
+        for image in sorted((data / source).rglob("*.[jJ][pP]*"))[::12][:40]:
+            Path(folder, image.name).symlink_to(image)
+    run_commands("README.md#Your own", cli)
+
+
+@pytest.mark.slow
+def test_getting_started_runs(cli, checkout):
+    run_commands("docs/guides/getting-started.md", cli)
+    run_session("docs/guides/getting-started.md", cli)
+
+
+@pytest.mark.slow
 def test_the_detector_guide_runs(cli, checkout, data):
-    Path("yolo.onnx").symlink_to(data / "models/yolov5n_320.onnx")
-    for number, image in enumerate(sorted((data / "coco128/images").glob("*.jpg"))[:16]):
+    model = onnx.load(data / "models/yolov8n_320.onnx")
+    stated = {"author": "Ultralytics", "task": "detect", "stride": "32", "imgsz": "[320, 320]"}
+    onnx.helper.set_model_props(model, stated | {"names": str({n: f"class {n}" for n in range(80)})})
+    onnx.save(model, "yolo.onnx")
+    for number, image in enumerate(sorted((data / "coco128/images").glob("*.jpg"))[:32]):
         for kind, file in (("images", image), ("labels", data / f"coco128/labels/{image.stem}.txt")):
-            (folder := Path(kind, "train" if number % 2 else "val")).mkdir(parents=True, exist_ok=True)
+            (folder := Path(kind, "train" if number % 4 else "val")).mkdir(parents=True, exist_ok=True)
             (folder / file.name).symlink_to(file)
     Path("data.yaml").write_text("train: images/train\nval: images/val\nnc: 80\n")
-    run_commands("README.md#A YOLO", cli)
-    assert "mAP" in Path("yolo.html").read_text("utf-8")
     run_commands("docs/guides/detectors.md", cli)
-    assert "network-mode=1" in Path("nvinfer.txt").read_text()
+    assert re.search(r"^network-mode=[13]$", Path("nvinfer.txt").read_text(), re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_transformer_guide_runs(cli, checkout, data, minilm):
     require("tokenizers")
     Path("encoder.onnx").symlink_to(minilm)
@@ -64,44 +105,47 @@ def test_the_transformer_guide_runs(cli, checkout, data, minilm):
     ]
     Path("sentences.txt").write_text("\n".join(sentences[:40]), "utf-8")
     Path("other-sentences.txt").write_text("\n".join(sentences[40:]), "utf-8")
-    run_commands("README.md#A Hugging Face", cli)
     run_commands("docs/guides/transformers.md", cli)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_python_runs(page, checkout, tmp_path):
-    (source,) = blocks(page, "python")
-    exec(source, {})
-    assert (tmp_path / "fashion.cache").read_text().startswith("TRT-")
+@pytest.mark.slow
+def test_the_api_example_runs(checkout):
+    exec(*blocks("docs/api.md## Python API", "python"), {})
+    assert Path("fashion.cache").read_text().startswith("TRT-")
 
 
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    rows = "".join(re.findall(r"^\|(.*?)\|", page, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", rows)) == set(calib.__all__)
+
+
+@pytest.mark.slow
 def test_the_pytorch_example_runs(checkout, capsys):
-    require("onnxscript"), require("IPython")
+    require("onnxscript")
     torch = require("torch")
     torch.manual_seed(0)
     nn, data = torch.nn, torch.utils.data
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10))
     images = torch.randn(48, 3, 8, 8)
     loader = data.DataLoader(data.TensorDataset(images, module(images).argmax(1)), 16)
-    (source,) = blocks("README.md#A PyTorch", "python")
+    (source,) = blocks("docs/api.md#PyTorch", "python")
     exec(source, {"module": module, "loader": loader, "val_loader": loader})
-    assert "Evaluation on 48 samples" in capsys.readouterr().out
+    assert "float model" in capsys.readouterr().out
+    assert calib.Table.read("model.int8.onnx")
     assert Path("model.cache").read_text().startswith("TRT-")
-
-
-def test_the_guides_diff_is_what_calib_prints(cli, checkout):
-    run_commands("README.md", cli)
-    (session,) = blocks("docs/guides/getting-started.md", "console")
-    printed = ""
-    for command in re.findall(r"^\$ calib (.*)", session, re.MULTILINE):
-        printed = cli(*shlex.split(command.removesuffix("> /dev/null"))).out
-    verdict = next(line for line in session.splitlines() if not line.startswith("$"))
-    assert printed.startswith(verdict)
 
 
 @pytest.mark.parametrize("name", [name for names in COMMANDS.values() for name in names])
 def test_every_help_has_an_example(name, cli):
     assert f"Example: calib {name}" in " ".join(re.sub(r"\x1b\[[\d;]*m", "", cli(name, "--help").out).split())
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert {ROOT / path for path in re.findall(r"\((docs/[^)#]*\.md)", readme)} == set(
+        ROOT.glob("docs/**/*.md")
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

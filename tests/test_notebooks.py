@@ -16,26 +16,20 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PROMISES = {
     "1": [
         "TRT-100300-EntropyCalibration2",
+        "fashion.cache is close to the float model.",
+        "plain entropy loses too much",
         "header-version",
         "No findings.",
-        "auto.cache is close to the float model.",
     ],
-    "2": ["heavy-clipping", "auto, based on", "top1_int8"],
-    "3": [
-        "The input scale is off by 255",
-        "wasted-range",
-        "suspect.cache loses too much",
-        "other images: The tables are the same.",
-    ],
-    "4": [
-        "Same scales: True",
-        "The tuned model is the most accurate: True",
-        "tuned.onnx is close to the float model.",
-    ],
-    "5": ["Both tuned models keep a cosine over 0.99: True"],
+    "2": ["The table is close to the float model.", "top1_int8"],
+    "3": ["The input scale is off by 255", "Passed: False", "good is close", "suspect loses too much"],
+    "4": ["Same scales: True", "old cache loses too much", "tuned.onnx is close", "Passed: True"],
+    "5": ["The entropy table loses too much", "INT8 is close", "FP8 is close"],
+    "6": ["Calibrated on both"],
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_what_it_promises(path, tmp_path, request):
     models = (
@@ -59,7 +53,7 @@ def test_a_notebook_runs_and_shows_what_it_promises(path, tmp_path, request):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     shown = "".join(output.get("text") or output.data.get("text/html", "") for output in outputs)
-    for promise in PROMISES.get(path.name[0], []):
+    for promise in PROMISES[path.name[0]]:
         assert promise in shown
 
 
