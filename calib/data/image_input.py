@@ -142,7 +142,9 @@ def frame_stated_in(feeds: Feeds, original: tuple[int, int] | None) -> Geometry 
         if sizes
         else None
     )
-    if image is None or not all(len(each) == 2 and (each > 0).all() for each in sizes.values()):
+    if image is None or not all(
+        len(each) == 2 and 0 < each.min() <= each.max() < np.inf for each in sizes.values()
+    ):
         return None
     if _TARGET_SIZE in sizes:
         columns, rows = sizes[_TARGET_SIZE].tolist()

@@ -159,7 +159,7 @@ class _Outputs:
         """A bare tensor, or one in a plain tuple, keeps the exporter's name."""
         values = {value.name: value for node in graph for value in node.outputs}
         fixed = {value.name for value in graph.inputs} | graph.initializers.keys()
-        for value, name in zip(graph.outputs, self._wanted or self._found, strict=True):
+        for value, name in zip(graph.outputs, self._wanted or self._found, strict=False):
             if name and not name[0].isdigit() and value.name != name:
                 if name in values:
                     values[name].name = f"{name}_inner"
