@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 GOOD, FAIR, POOR = GRADES = ("good", "fair", "poor")
 _ROUNDING = 1e-12
+# On fewer, three flips are several points, and most classes have too few boxes for a bootstrap to resample.
+_ENOUGH_LABELS = 300
 _STYLES = {"share": "{:.1%}", "decibels": "{:.1f} dB", "cosine": "{:.5f}", "number": "{:,.6g}"}
 
 
@@ -105,17 +107,25 @@ class Accuracy:
     check: Check
 
     @classmethod
-    def of(cls, title: str, fp32: float, quantized: float, interval: Interval | None) -> "Accuracy":
-        """For a share such as top-1. A small drop that is within chance is left to the other checks to grade."""
+    def of(
+        cls, title: str, fp32: float, quantized: float, interval: Interval | None, samples: int
+    ) -> "Accuracy":
+        """For a share such as top-1. A drop that is within chance is left to the other checks to grade."""
         drop, limits = fp32 - quantized, Limits(0.01, min(0.03, max(0.01, fp32 / 4)))
         before, after = f"{fp32:.1%}", f"{quantized:.1%}"
         evidence = (
             f"{title} stays at {before}" if before == after else f"{title} goes from {before} to {after}"
         )
-        is_sure = interval is not None and interval[0] > 0
-        if not is_sure and limits.good + _ROUNDING < drop <= limits.fair:
-            return cls(drop, Check(limits.good, limits, f"{evidence}, which may be chance."))
-        return cls(drop, Check(drop, limits, f"{evidence}.", is_sure))
+        least = interval[0] if interval else drop
+        if samples < _ENOUGH_LABELS:
+            may_be_chance = least <= 2 * limits.fair
+        else:
+            may_be_chance = least <= 0 and drop <= limits.fair
+        if may_be_chance and drop > limits.good + _ROUNDING:
+            return cls(
+                drop, Check(limits.good, limits, f"{evidence}, which on so few samples may be chance.")
+            )
+        return cls(drop, Check(drop, limits, f"{evidence}.", least > 0))
 
 
 @dataclass(frozen=True)

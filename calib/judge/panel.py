@@ -13,6 +13,7 @@ from calib.errors import CalibError, option
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.patterns.head import before_head, reordered
+from calib.graph.queries import name_of, reads
 from calib.judge.evaluation import Evaluation, OutputNoise
 from calib.judge.judge import Change, Check, Hearing, Judge, Judgement, Limits
 from calib.judge.kinds.classes import classes
@@ -43,7 +44,7 @@ _CHANGES_KEPT = 12
 def judged_tensors(model: Model, rules: Rules) -> tuple[list[str], list[str]]:
     """The outputs, and the tensors before a head. Where a plugin hides every output, those stand in for them."""
     inner = [name for name in before_head(model.ir.graph) if name not in model.blocked]
-    outputs = [name for name in model.outputs if name not in model.blocked] or inner or list(model.outputs)
+    outputs = [name for name in model.outputs if name not in model.blocked] or inner or _before_plugins(model)
     return outputs, inner if rules.may_detect and set(inner) != set(outputs) else []
 
 
@@ -196,6 +197,14 @@ class Scorecard:
         return replace(
             found, checks=[Check(math.inf, Limits(1, 1), evidence), *found.checks], figures=figures
         )
+
+
+def _before_plugins(model: Model) -> list[str]:
+    """The last tensors that can be computed. With none, the outputs, so that running them names the plugin."""
+    hidden = (node for node in model.ir.graph if not model.blocked.isdisjoint(map(name_of, node.outputs)))
+    read = {name_of(value) for node in hidden for value in reads(node) if value.producer()}
+    usable = read - model.blocked - model.shape_tensors
+    return [name for name in model.activations if name in usable] or list(model.outputs)
 
 
 def _notes(

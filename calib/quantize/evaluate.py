@@ -192,7 +192,7 @@ def _stand_in(other: Model, model: Model) -> Model:
     if _inputs_and_outputs(other) != _inputs_and_outputs(model):
         raise CalibError(
             f"The inputs or outputs of {other.name} differ from those of {model.name}. "
-            "Give the model that `calib run --float-model` made from a Q/DQ model of that one."
+            f"Give the model that calibrating with {option('float_model')} made from a Q/DQ model of that one."
         )
     return other
 

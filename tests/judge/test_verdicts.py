@@ -181,6 +181,16 @@ def test_labels_that_favour_the_quantized_model_do_not_raise_its_grade(tmp_path)
     assert (result.drop < 0, result.verdict.grade) == (True, "poor")
 
 
+@pytest.mark.parametrize(("samples", "grade"), [(60, "good"), (600, "poor")])
+def test_a_labelled_drop_lowers_the_grade_only_on_enough_samples(tmp_path, samples, grade):
+    """One sample in twenty is a near tie that flips, so that next to no probability moves."""
+    text = "m (float[1,2] x) => (y) { z = MatMul (x, w)  y = Softmax (z) }"
+    data = np.tile(np.float32([[1, 0.98], *[[1, 0], [0, 1]] * 9, [0, 1]]), (samples // 20, 1))
+    specimen = zoo.Specimen(save_model(tmp_path / "m.onnx", text, w=4 * np.eye(2, dtype="f")), data)
+    result = specimen.evaluate("y", lambda y, n: y if n % 20 else y[:, ::-1], labels=data.argmax(1))
+    assert (result.drop, result.verdict.grade) == (pytest.approx(0.05), grade)
+
+
 def test_box_labels_for_few_images_pass_no_gate(pictures, tmp_path):
     for each in sorted(tmp_path.glob("labels/*"))[2:]:
         each.unlink()

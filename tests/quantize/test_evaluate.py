@@ -80,7 +80,9 @@ def test_a_fixed_batch_counts_every_sample_once(net, coarse, images, tmp_path):
 def test_a_transformer_with_integer_inputs_of_varying_length(tmp_path):
     path, data = attention(tmp_path / "m.onnx"), sentences(30)
     exported = calib.export(path, minmax(path, data))
-    fp32, int8 = (np.concatenate([run(model, **each)["y"][0] for each in data]) for model in (path, exported))
+    fp32, int8 = (
+        np.concatenate([run(model, **each)["y"][0, :-1] for each in data]) for model in (path, exported)
+    )
     result = calib.evaluate(path, exported, data, task="none")
     assert result.sqnr_db == pytest.approx(sqnr(fp32 - fp32.mean(0), int8 - fp32.mean(0)), abs=0.1)
     assert (result.agreement, result.drop) == (None, None)

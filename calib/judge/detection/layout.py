@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.graph.inputs import Feeds
 from calib.judge.detection.boxes import Boxes, candidates, ranked
 from calib.usercode import FAILURES, describe_failure
@@ -76,11 +76,16 @@ class UserLayout(Layout):
     function: Decode
     outputs: tuple[str, ...]
     needs_nms: bool
-    name: str = "--decode"
+    name: str
 
     @classmethod
     def of(cls, function: Decode, example: Example) -> "UserLayout":
-        return cls(function, tuple(example[0]), needs_nms=len(_decoded(function, *example)) == 2)
+        return cls(
+            function,
+            tuple(example[0]),
+            needs_nms=len(_decoded(function, *example)) == 2,
+            name=option("decode"),
+        )
 
     @property
     def reads(self) -> tuple[str, ...]:

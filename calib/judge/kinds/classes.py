@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 from calib.errors import CalibError
-from calib.graph.operators import operator
+from calib.graph.operators import Trait, has_trait
 from calib.judge.intervals import drop_interval, least_mean, share_interval
 from calib.judge.judge import (
     Accuracy,
@@ -67,7 +67,7 @@ class Reading:
         if is_stated or are_probabilities or are_logarithms:
             return cls(axis, are_probabilities, is_known=True, is_sure=True)
         last = value.producer()
-        if ends_in_norm(value) or (last and operator(last) in ("Sigmoid", "Tanh", "Relu")):
+        if ends_in_norm(value) or (last and has_trait(last, Trait.BOUNDED)):
             return None
         if np.median(np.ptp(rows, axis=1)) > _WIDEST_LOGITS:
             return None
@@ -282,7 +282,7 @@ class Classes(Scores):
                 lost, won = int(((before < 1) & (after >= 1)).sum()), int(((after < 1) & (before >= 1)).sum())
                 interval = drop_interval(lost, won, len(labelled))
                 accuracy = Accuracy.of(
-                    "Top-1", float((before < 1).mean()), float((after < 1).mean()), interval
+                    "Top-1", float((before < 1).mean()), float((after < 1).mean()), interval, len(labelled)
                 )
                 figures.append(Figure("drop", "Top-1 drop", accuracy.drop, interval=interval))
         breakdowns = [self._by_class(has_labels=accuracy is not None)] if detailed and self.is_likely else []

@@ -288,7 +288,9 @@ class Detections(Judge):
                     Figure.paired("map50", "mAP 50", before[:, 0].mean().item(), after[:, 0].mean().item()),
                     Figure("drop", "mAP drop", (before.mean() - after.mean()).item(), interval=interval),
                 ]
-                accuracy = Accuracy.of("mAP", before.mean().item(), after.mean().item(), interval)
+                accuracy = Accuracy.of(
+                    "mAP", before.mean().item(), after.mean().item(), interval, len(truths)
+                )
                 return Judgement([], figures, accuracy, self._breakdowns(truths, names) if detailed else ())
         truths = [GroundTruth.of(boxes[boxes.areas > 0].above(self.confidence)) for boxes in self._swept[0]]
         table = (quantized := AveragePrecision(self._swept[1], truths)).table()

@@ -16,7 +16,6 @@ from calib.judge.pair import Pair, shapes_of
 _COSINE_DISTANCE = Limits(0.01, 0.05)
 # Some encoders give any two inputs a high cosine, so the noise is also set against how much the vectors differ.
 _NOISE = Limits(0.04, 0.2)
-_NORMS = frozenset({"LayerNormalization", "RMSNormalization", "LpNormalization"})
 # Embedding widths are usually multiples of 64, and class counts seldom are.
 USUAL_WIDTHS = range(128, 8193, 64)
 _MIN_WIDTH = 16
@@ -46,11 +45,9 @@ def embeddings(hearing: Hearing) -> Iterator[Judge]:
 def ends_in_norm(output: ir.Value) -> bool:
     """Whether a normalisation comes after the last layer, as it never does in a classifier."""
     node = output.producer()
-    while node is not None and not (
-        has_trait(node, Trait.LAYER) or operator(node) in ("Softmax", "LogSoftmax", "Sigmoid")
-    ):
+    while node is not None and not has_trait(node, Trait.LAYER | Trait.SOFTMAX | Trait.SQUASHES):
         computed = [value.producer() for value in node.inputs if value is not None and value.producer()]
-        if operator(node) in _NORMS or (operator(node) == "Div" and len(computed) == 2):
+        if has_trait(node, Trait.NORMALISES) or (operator(node) == "Div" and len(computed) == 2):
             return True
         node = computed[0] if computed else None
     return False

@@ -202,7 +202,7 @@ class Pixels(Steps):
             )
         fp32, quantized = np.mean([(each.fp32, each.quantized) for each in parts], axis=0).tolist()
         figures = [*judgement.figures, Figure.paired("miou", "mIoU", fp32, quantized)]
-        accuracy = Accuracy.of("mIoU", fp32, quantized, None)
+        accuracy = Accuracy.of("mIoU", fp32, quantized, None, self._sums["masks"])
         return replace(
             judgement, figures=figures, accuracy=accuracy, breakdowns=[Breakdown("class", "IoU", parts)]
         )
