@@ -117,10 +117,8 @@ class Accuracy:
             f"{title} stays at {before}" if before == after else f"{title} goes from {before} to {after}"
         )
         least = interval[0] if interval else drop
-        if samples < _ENOUGH_LABELS:
-            may_be_chance = least <= 2 * limits.fair
-        else:
-            may_be_chance = least <= 0 and drop <= limits.fair
+        is_few = samples < _ENOUGH_LABELS
+        may_be_chance = least <= 2 * limits.fair if is_few else least <= 0 and drop <= limits.fair
         if may_be_chance and drop > limits.good + _ROUNDING:
             return cls(
                 drop, Check(limits.good, limits, f"{evidence}, which on so few samples may be chance.")
