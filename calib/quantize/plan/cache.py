@@ -6,7 +6,7 @@ from functools import cache
 import onnx_ir as ir
 
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.fusion import fused_chains, residual_adds
 from calib.graph.patterns.layers import Edge, Layer, edges_from
 from calib.graph.queries import name_of, operand
@@ -73,7 +73,7 @@ class CachePlacement:
         for name in model.activations:
             value = model.values[name]
             is_written_in_float = not value.uses() and (
-                name in ends or operator(value.producer()) in ("Softmax", "LogSoftmax")
+                name in ends or has_trait(value.producer(), Trait.SOFTMAX)
             )
             is_data = name not in model.shape_tensors and value.dtype != ir.DataType.DOUBLE
             if is_data and name not in fused and not is_written_in_float:

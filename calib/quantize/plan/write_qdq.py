@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from calib.graph.edits import Editor
 from calib.graph.model import Model
-from calib.graph.operators import operator
+from calib.graph.operators import Trait, has_trait
 from calib.graph.patterns.layers import OUTPUT, Edge, selected_from
 from calib.graph.queries import constant, is_constant, name_of, operand, producers
 from calib.graph.weights import DerivedWeight
@@ -66,7 +66,7 @@ def _protect_clamps(editor: Editor, quantized: Sequence[ir.Value]) -> None:
     It leaves one that has a second reader, so each gets a Size node, which nothing reads and TensorRT discards.
     """
     for value in dict.fromkeys(source for each in quantized for source in selected_from(each)):
-        if operator(value.producer()) in ("Relu", "Clip"):
+        if has_trait(value.producer(), Trait.CLAMPS):
             editor.add_node_after(value, "Size", [value], f"{name_of(value)}_size")
 
 
