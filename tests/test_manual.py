@@ -141,6 +141,12 @@ def test_every_help_has_an_example(name, cli):
     assert f"Example: calib {name}" in " ".join(re.sub(r"\x1b\[[\d;]*m", "", cli(name, "--help").out).split())
 
 
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert paths
+    assert [each for each in paths if not (ROOT / "calib" / each).exists() and not (ROOT / each).exists()] == []
+
+
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert {ROOT / path for path in re.findall(r"\((docs/[^)#]*\.md)", readme)} == set(
