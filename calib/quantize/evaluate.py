@@ -17,7 +17,7 @@ from calib.graph.plugins import Plugins
 from calib.judge.detection.layout import Decode
 from calib.judge.evaluation import Evaluation
 from calib.judge.gates import Gates
-from calib.judge.judge import GRADES
+from calib.judge.judge import GOOD, GRADES
 from calib.judge.rules import DEFAULT_CONFIDENCE, Labels, Metric, Rules, labelled
 from calib.quantize.qdq_model import QdqModel
 from calib.quantize.result import Outcome, Result
@@ -170,7 +170,10 @@ def _raced(outcomes: list[Outcome]) -> list[Outcome]:
 def _rank(outcome: Outcome) -> tuple[float, ...]:
     """The most accurate comes first."""
     assert outcome.verdict and outcome.evaluation  # noqa: PT018
-    return GRADES.index(outcome.verdict.grade), outcome.evaluation.drop or 0, outcome.evaluation.loss
+    found = outcome.evaluation
+    # A drop that may be chance ranks nothing.
+    is_real = any(each.accuracy and each.accuracy.check.grade != GOOD for each in found.judgements)
+    return GRADES.index(outcome.verdict.grade), (found.drop or 0) * is_real, found.loss
 
 
 def _check_sensitivity(first: Quantized, stream: BatchStream, *, has_float_model: bool) -> None:

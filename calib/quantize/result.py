@@ -228,7 +228,12 @@ class Result:
     def figure_table(self) -> list[list[str]]:
         """The headings, then a row for each figure. The float model has a column only if it has figures of its own."""
         has_engine = any(each.kind == "engine" for each in self.outcomes)
-        rows = {"Run as" if has_engine else "Simulated as": ["", *(each.kind for each in self.outcomes)]}
+        rows = {
+            "Run as" if has_engine else "Simulated as": [
+                "",
+                *("fp16" if each.precision == "fp16" else each.kind for each in self.outcomes),
+            ]
+        }
         for column, outcome in enumerate(self.outcomes, start=1):
             for title, fp32, cell in outcome.rows():
                 row = rows.setdefault(title, [fp32, *[""] * len(self.outcomes)])

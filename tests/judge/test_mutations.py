@@ -31,7 +31,8 @@ def shifted(part, number):
 
 
 def permuted(part, number):
-    axis = -1 if part.shape[1] == 1 or (part.ndim == 3 and part.shape[1] == 12) else 1
+    is_sequence = part.ndim == 3 and part.shape[1] == 12 and part.shape[2] > 1
+    axis = -1 if part.shape[1] == 1 or is_sequence else 1
     return np.roll(part, 1, axis) if part.size > 1 else -part
 
 

@@ -38,6 +38,8 @@ _LOST = _INVENTED = Limits(0.13, 0.27)
 _COUNT = Limits(0.08, 0.25)
 # Those that change by far more than a flicker about the threshold.
 _OUTRIGHT = Limits(0.02, 0.08)
+# Those that are kept, but whose mask, keypoints or angle are mostly wrong.
+_SPOILED = Limits(0.02, 0.05)
 # The squared change in scores, and in boxes over their size, against the squared scores. It tracks the loss of mAP.
 _DRIFT = Limits(0.025, 0.13)
 
@@ -236,7 +238,7 @@ class Detections(Judge):
             checks.append(
                 Check(
                     ruined,
-                    _OUTRIGHT,
+                    _SPOILED,
                     f"{self.carried.title} is under 50% for {ruined:.1%} of the detections.",
                 )
             )
