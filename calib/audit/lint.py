@@ -135,12 +135,9 @@ def _check_values(table: Table, context: Context) -> Iterator[Finding]:
     for finding in check(context.statistics, table):
         if finding.rule == "few-samples":  # The table may have been made from other samples.
             yield replace(finding, severity="info")
-        elif (
-            finding.rule == "mixed-ranges" and finding.tensor in context.statistics.head and not context.model
-        ):
-            yield replace(
-                finding, severity="error"
-            )  # With a model, the rule erased-scores reports this error.
+        elif finding.rule == "mixed-ranges" and finding.tensor in context.statistics.head:
+            # With a model, the rule erased-scores reports this error.
+            yield finding if context.model else replace(finding, severity="error")
         else:
             yield finding
 

@@ -13,7 +13,7 @@ FP8_COMPUTE_CAPABILITY = 89
 class Feature(Enum):
     """A feature that not every TensorRT supports: its name in a sentence, and what to do without it."""
 
-    TABLES = ("calibration tables", "Run: calib export MODEL TABLE -o Q.onnx")
+    TABLES = ("calibration tables", "Put the table's scales into a Q/DQ model with `calib export`.")
     QDQ = ("Q/DQ nodes", "Give the float model and a table.")
     FLOAT16_SCALES = (
         "float16 scales in Q/DQ nodes",
@@ -27,7 +27,7 @@ class Feature(Enum):
     DLA = ("DLA on a Jetson", "Build for the GPU, or with the TensorRT that comes with JetPack.")
     QDQ_ON_DLA = (
         "Q/DQ nodes on DLA",
-        "Convert it to a float model and a table: calib run Q.onnx DATA --float-model FLOAT.onnx",
+        "Convert it to a float model and a table, with `calib run --float-model`.",
     )
 
     def __init__(self, title: str, remedy: str) -> None:

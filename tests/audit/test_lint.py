@@ -3,7 +3,7 @@ import pytest
 
 import calib
 from calib import Table
-from tests.support import save_model
+from tests.support import gaussian, save_model
 
 SOUND = dict.fromkeys(["x", "conv", "relu", "flat", "y"], 0.05)
 
@@ -101,6 +101,30 @@ def test_a_missing_activation_is_listed_apart_from_what_needs_no_line(model):
     assert (missing.rule, missing.tensor) == ("missing-tensor", "relu")
     assert (rest.severity, rest.tensor) == ("info", None)
     assert "1 constant and 1 shape or integer tensor" in rest.message
+
+
+@pytest.mark.parametrize(
+    ("missing", "extra", "severity"),
+    [("relu", [], "info"), ("relu", ["renamed"], "warning"), ("x", [], "warning"), ("conv", [], "warning")],
+)
+def test_a_missing_line_is_a_fault_only_where_nobody_would_choose_it(model, missing, extra, severity):
+    table = Table({name: 1 for name in (*SOUND, *extra) if name != missing})
+    assert found(table, model=model)[0] == ("missing-tensor", severity, missing)
+
+
+def test_a_default_table_that_drops_lines_passes_a_strict_lint(cli, tmp_path):
+    """A few large channels leave INT8 nothing for the others, which carry the answer."""
+    text = """g (float[N, 16] x) => (float[N, 16] y) {
+        a = MatMul(x, u)  b = MatMul(a, v)  c = MatMul(b, u)  d = MatMul(c, u)  e = MatMul(d, u)  f = MatMul(e, u)
+        g = MatMul(f, wide)  y = MatMul(g, narrow)
+    }"""
+    gains = np.diag([3000] * 2 + [1] * 14).astype("f")
+    turn = np.linalg.qr(gaussian(16, 16))[0].astype("f")
+    model = save_model(tmp_path / "m.onnx", text, u=turn, v=turn.T, wide=gains, narrow=np.linalg.inv(gains))
+    result = calib.calibrate(model, gaussian(96, 16), table := tmp_path / "m.cache")
+    assert (result.verdict.grade, "g" in result.table) == ("good", False)
+    outcome = cli("lint", table, "--model", model, "--strict")
+    assert (outcome.code, "missing-tensor" in outcome.out) == (0, True)
 
 
 def test_builder_made_lines_are_listed_apart_from_strangers(model):

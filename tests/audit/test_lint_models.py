@@ -170,7 +170,8 @@ def test_a_reshape_that_changes_nothing_needs_one_line_for_both_sides(tmp_path):
     model = save_model(tmp_path / "m.onnx", text, same=[-1, 4], other=[-1, 2, 2])
 
     def missing(*names, **options):
-        return [name for _, name in found(calib.Table(dict.fromkeys(names, 1)), model=model, **options)]
+        findings = calib.lint(calib.Table(dict.fromkeys(names, 1)), model=model, **options)
+        return [each.tensor for each in findings if each.rule == "missing-tensor"]
 
     assert missing("x", "a", "y") == missing("x", "b", "y") == []
     assert missing("x", "y") == ["a", "b"]
@@ -222,6 +223,20 @@ def test_speed_is_forecast_wherever_there_is_a_graph(net, table):
     assert "100% of the multiply-adds" in calib.lint(table, model=net).speed
     assert "100% of the multiply-adds" in calib.lint(calib.export(net, table)).speed
     assert "100%" not in calib.lint(calib.export(net, table, exclude="first")).speed
+
+
+def test_float32_attention_is_a_fault_only_for_a_tensorrt_that_would_keep_it_so(tmp_path):
+    path = encoder(tmp_path / "m.onnx", size=96, tokens=16)
+    exported = calib.export(path, minmax(path, padded(8)))
+    severities = [
+        [
+            each.severity
+            for each in calib.lint(exported, trt_version=version)
+            if each.rule == "unfused-attention"
+        ]
+        for version in ("10.3", None, "11")
+    ]
+    assert severities == [[], ["info"], ["warning"]]
 
 
 def test_no_remedy_is_what_made_the_model(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from calib.audit.formatting import decimal
+from calib.errors import option
 from calib.findings import Finding
 from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, operator
@@ -41,7 +42,7 @@ def check_dla(model: Model, scales: Mapping[str, float] | None) -> Iterator[Find
     for spec in model.inputs:
         if spec.shape is None or None in spec.shape:
             message = "This input has a dynamic axis, and DLA needs static shapes."
-            yield Finding("dla-dynamic", "info", spec.name, message, "Build with --shapes only.")
+            yield Finding("dla-dynamic", "info", spec.name, message, f"Build with {option('shapes')} only.")
     for node in model.ir.graph:
         if _is_shape_arithmetic(node, model) or padded_convolution(node):
             continue
@@ -56,7 +57,7 @@ def check_dla(model: Model, scales: Mapping[str, float] | None) -> Iterator[Find
         ]
         if missing or op in _IN_FP16:
             cause = f"the table has no scale for '{missing[0]}'" if missing else f"DLA computes {op} in FP16"
-            remedy = "Build with --fp16 too, or the layer may fall back to the GPU."
+            remedy = "Build with FP16 too, as `calib build` does, or the layer may fall back to the GPU."
             yield Finding("dla-fp16", "warning", name, f"'{name}' does not run in INT8: {cause}.", remedy)
         elif scales is not None:
             yield from _check_ranges(node, scales)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from calib.errors import option
-from calib.findings import NO_ACTION, Finding
+from calib.findings import NO_ACTION, Finding, Severity
 from calib.graph.model import Model
 from calib.graph.operators import Trait, has_trait, is_a, operator, weight_axis
 from calib.graph.patterns.attention import find_attention
@@ -62,7 +62,7 @@ def check_speed(quantized: Model, model: Model, plan: Plan, release: Release | N
     is_ours = quantized.ir.metadata_props.get(MODEL_MARK) == QUANTIZED_MODEL.name
     for finding in (
         *_check_layers(model, plan),
-        *_check_attention(model, plan, is_typed=is_typed),
+        *_check_attention(model, plan, release),
         *_check_fusions(model, plan),
         *_check_concats(model, plan),
         *(_check_kernels(plan, release) if release else ()),
@@ -90,21 +90,26 @@ def _check_kernels(plan: Plan, release: Release) -> Iterator[Finding]:
         yield Finding("slow-version", "warning", None, cause, remedy)
 
 
-def _check_attention(model: Model, plan: Plan, *, is_typed: bool) -> Iterator[Finding]:
+def _check_attention(model: Model, plan: Plan, release: Release | None) -> Iterator[Finding]:
+    """It is only a note if nothing can be done, or if only a TensorRT that was not named leaves the block unfused."""
+    is_typed = not (release and release.takes_tables)
     for block in find_attention(model.ir.graph):
         name = block.softmax.name or name_of(block.softmax.outputs[0])
         spec = plan.specs.get(Edge.into(block.scores, 0))
         if cause := unfused_because(block, plan, is_typed=is_typed):
             message = f"'{name}' is in an attention block that TensorRT will not fuse, because {cause}."
+            severity: Severity = "warning"
             if any(Edge.into(node, i) in plan.specs for node in (block.scores, block.mix) for i in (0, 1)):
                 remedy = f"Take the Q/DQ nodes out of the block, which then fuses in FP16{_OR_TUNE}"
             elif unfused_because(block, plan):
+                severity = "info"
                 remedy = "No precision helps. Only a change to the model would let it fuse."
             elif model.has_float16:
                 remedy = "The rest is float16 already, so this block probably needs the range of float32."
             else:
+                severity = "warning" if release else "info"
                 remedy = f"Pass {option('fp16')} when you export, tune or build the model."
-            yield Finding("unfused-attention", "warning", name, message, remedy)
+            yield Finding("unfused-attention", severity, name, message, remedy)
             continue
         most = spec and spec.format.attention.most_tokens
         is_dynamic = not all((dimensions(block.scores.outputs[0]) or [None])[-2:])
