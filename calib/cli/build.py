@@ -38,7 +38,8 @@ def command(
         bool | None,
         Option(
             "--fp16/--no-fp16",
-            help="Run the layers that are not INT8 in FP16. Default: on DLA, or if the table leaves layers in float.",
+            help="Run what is not INT8 in FP16. Default: on DLA, and for a table that leaves layers in float or "
+            "goes to TensorRT 11.",
         ),
     ] = None,
     dla_core: Annotated[
@@ -72,7 +73,7 @@ def command(
     ] = False,
     trt_version: Annotated[str | None, _elsewhere("The TensorRT version for --print-command.")] = None,
     baseline: Annotated[
-        Path | None, _elsewhere("The float model for --print-command's baseline, if MODEL cannot serve.")
+        Path | None, _elsewhere("The float model for --print-command's baseline. Default: MODEL's source.")
     ] = None,
     layer_info: Annotated[
         Path | None, _elsewhere("Explain this file from trtexec --exportLayerInfo instead of building.")

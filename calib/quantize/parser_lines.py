@@ -16,7 +16,7 @@ from calib.graph.queries import layer_name, name_of, operand
 from calib.graph.saving import save
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.network import parsed
-from calib.table.header import parse_header, parse_version
+from calib.table.header import dotted, parse_header, parse_version
 from calib.table.table import Table
 from calib.text import counted
 
@@ -64,6 +64,19 @@ def completed(table: Table, model: Model) -> Table:
     notify(
         f"{model.name} has {counted(len(layers), '1-D convolution')}, around which TensorRT's parser adds "
         "tensors whose names depend on its version, so the table has no scales for them. `calib build` adds "
-        "those; with trtexec, these layers may run in float."
+        "those."
     )
     return table
+
+
+def requirements_of(table: Table, model: Model) -> str:
+    """Which TensorRT takes the table as it is, and what it takes for its layers to run as they were simulated."""
+    version = parse_header(table.header).version
+    named = f"TensorRT {dotted(version)}" if version else "an early TensorRT"
+    sentence = f"It is for {named}, on the GPU or DLA, and `calib build` adapts it to other versions."
+    if layers := wrapped_layers(table, model):
+        sentence += (
+            f" INT8 in its {counted(len(layers), '1-D convolution')} needs `calib build` or the commands that it "
+            "prints: given the table itself, trtexec and DeepStream probably use float there."
+        )
+    return sentence

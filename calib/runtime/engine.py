@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from calib.errors import CalibError, option, require
-from calib.files import PathLike, reading
+from calib.files import ENGINE_STARTS, PathLike, reading
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.runtime.tensorrt.bindings import import_tensorrt, logger_for, new_transcript, release_of
@@ -21,7 +21,7 @@ from calib.text import some
 
 # The magic, the file's size, and the builder's version. The last two are there from TensorRT 8.6 on.
 _HEADER = struct.Struct("<4s12xQ4s")
-_OLD_MAGIC, _MAGIC, _RTX_MAGIC = b"ptrt", b"ftrt", b"vtrt"
+_OLD_MAGIC, _MAGIC, _RTX_MAGIC = ENGINE_STARTS
 _SUFFIXES = (".engine", ".plan", ".trt")
 _WARM_UP_RUNS, _TIMED_RUNS = 5, 25
 

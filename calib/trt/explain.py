@@ -358,12 +358,16 @@ def _check_precisions(engine: Explanation) -> Iterator[Finding]:
 def _check_attention(engine: Explanation) -> Iterator[Finding]:
     if unfused := [block for block in engine.attention if not block.fused]:
         cause = next((f", as {block.cause}" for block in unfused if block.cause), "")
-        remedy = (
-            "Quantize the float model with `calib tune`, which leaves in float a block that would not fuse."
-            if cause
-            else f"Build with {option('fp16')}, and leave attention in float. In INT8 it fuses only from Q/DQ nodes, "
-            f"never from a table, and only for up to {INT8.attention.most_tokens} tokens."
-        )
+        precisions = {block.precision for block in unfused}
+        if not precisions.isdisjoint(QUANTIZED):
+            remedy = (
+                f"Leave attention in float, with {option('exclude')}. In INT8 it fuses only from Q/DQ nodes, never "
+                f"from a table, and only for up to {INT8.attention.most_tokens} tokens."
+            )
+        elif "fp32" in precisions and not cause:
+            remedy = f"Build with {option('fp16')}, since attention does not fuse in FP32."
+        else:
+            remedy = "For a Q/DQ model, `calib lint` tells what would let the block fuse, if anything would."
         yield Finding(
             "unfused-attention",
             "warning",
@@ -386,7 +390,9 @@ def _check_others(engine: Explanation) -> Iterator[Finding]:
             "info" if (engine.time_share(in_fp32) or 1) < _NOTABLE else "warning",
             None,
             f"{_kernels_run(engine, in_fp32)} in FP32, which moves twice the data of FP16.",
-            f"Build with {option('fp16')}. For TensorRT 11 and TensorRT-RTX, that makes the model float16.",
+            "FP16 is in use already, so these need the range of FP32, or measured faster in it."
+            if has_float16
+            else f"Build with {option('fp16')}. For TensorRT 11 and TensorRT-RTX, that makes the model float16.",
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
@@ -13,9 +14,12 @@ from calib.graph.model import Model
 from calib.graph.patterns.layers import find_layers
 from calib.graph.qdq import refuse_private_qdq
 from calib.quantize.fit import require_fit, warn_of_erased_scores
+from calib.quantize.float16 import float16_model
+from calib.quantize.parser_lines import wrapped_layers
 from calib.quantize.plan.cache import place_as_cache
 from calib.quantize.plan.placement import place
 from calib.quantize.plan.read_qdq import read_qdq
+from calib.quantize.reference import Reference
 from calib.runtime.tensorrt.network import names_to_pin
 from calib.table.table import Table, as_table, origin_of
 from calib.table.targets import FP8_COMPUTE_CAPABILITY, Feature, Release
@@ -84,11 +88,13 @@ class BuildPlan:
     model: Model
     table: Table | None
     settings: Settings
+    # Whether the table's scales go into a Q/DQ model, and not to the builder as a cache.
+    exports: bool = False
 
     @property
     def route(self) -> Route:
         if self.table is not None:
-            return Route.EXPORT if self.settings.typed else Route.CACHE
+            return Route.EXPORT if self.exports else Route.CACHE
         converts = self.settings.fp16 and self.settings.typed and not self.model.has_float16
         return Route.FLOAT16 if converts else Route.DIRECT
 
@@ -100,8 +106,14 @@ class BuildPlan:
 
 
 def plan_build(
-    release: Release, model_path: PathLike, table: Table | PathLike | None, asked: Settings
+    release: Release,
+    model_path: PathLike,
+    table: Table | PathLike | None,
+    asked: Settings,
+    *,
+    has_parser: bool = True,
 ) -> BuildPlan:
+    """Only a build that `has_parser` can add a table's lines for the tensors that the parser makes."""
     model = load_model(model_path)
     if model.path is None:
         raise CalibError("TensorRT's parser reads a file. Write the model to one, and give its path.")
@@ -115,9 +127,14 @@ def plan_build(
     features = features_of(model)
     # FP8 convolutions need a strongly typed network, and no other may mix INT8 with FP8.
     typed = not release.takes_tables or Feature.FP8 in features
-    pinned = () if table is None else float_layers(model, table, as_cache=not typed)
+    needs_parser = table is not None and not has_parser and bool(wrapped_layers(table, model))
+    exports = typed or (needs_parser and release.takes(Feature.QDQ) and asked.dla_core is None)
+    pinned = () if table is None else float_layers(model, table, as_cache=not exports)
     # Without FP16, the layers that a table leaves in float run in FP32, and so cannot stay on DLA.
     fp16 = bool(pinned) or asked.dla_core is not None if asked.fp16 is None else asked.fp16
+    if asked.fp16 is None and typed and table is not None:
+        # An export quantizes only the layers, and all between them would run in FP32.
+        fp16 = fp16 or _passes_in_float16(model, table)
     settings = replace(
         asked,
         int8=table is not None or Feature.QDQ in features,
@@ -126,7 +143,7 @@ def plan_build(
         typed=typed,
         pinned=pinned,
     )
-    plan = BuildPlan(release, model, table, settings)
+    plan = BuildPlan(release, model, table, settings, exports)
     _check_target(plan, features)
     if table is not None and plan.route is Route.CACHE:
         warn_of_erased_scores(table, model)
@@ -135,7 +152,16 @@ def plan_build(
             f"Using FP16 for the {counted(len(pinned), 'layer')} that the table leaves in float.",
             expected=True,
         )
+    elif fp16 and plan.route is Route.EXPORT and asked.fp16 is None:
+        notify("Using FP16 for what is not quantized.", expected=True)
     return plan
+
+
+def _passes_in_float16(model: Model, table: Table) -> bool:
+    with suppress(CalibError):
+        examples = Reference.on_generated_inputs(model, table).examples
+        return bool(examples and float16_model(model, examples, table))
+    return False
 
 
 def fitting_table(model: Model, given: Table | PathLike) -> Table:

@@ -3,17 +3,22 @@
 import os
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from calib.errors import CalibError, notify, option, warn
 from calib.files import PathLike, read_bytes
+from calib.graph.load import load_model
+from calib.graph.model import Model
+from calib.graph.saving import source_name
 from calib.outputs import ENGINE, QUANTIZED_MODEL, check_outputs
+from calib.quantize.fit import check_model_fits, check_table_fits
 from calib.quantize.parser_lines import wrapped_layers
 from calib.runtime.tensorrt.bindings import import_tensorrt, release_of
 from calib.runtime.tensorrt.network import DYNAMIC_ENTRY
-from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
+from calib.table.header import DEFAULT_VERSION, ENTROPY2, dotted, make_header, parse_header, parse_version
 from calib.table.table import TABLE, Table, origin_of
 from calib.table.targets import Release
 from calib.text import some
@@ -23,6 +28,8 @@ from calib.trt.shapes import format_shape
 
 # The versions whose trtexec first had an option.
 _LAYER_INFO, _LAYER_PRECISIONS, _STATIC_PLUGINS = (8, 2), (8, 4), (8, 6)
+# A table from before this version is likelier to be an old one than to be for an old target.
+_OLDEST_ASSUMED = (8,)
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,8 @@ def build_commands(
         model: An ONNX file, either float or with Q/DQ nodes.
         table: The path of the float model's calibration table.
         output: The engine that the command writes. The other files are named after it.
-        trt_version: The target's TensorRT. The default is the installed one, or else 10.3.
-        baseline: The model for the FP16 engine, if `model` cannot serve.
+        trt_version: The target's TensorRT. The default is the installed one, else the table's, else 10.3.
+        baseline: The model for the FP16 engine, if `model` has Q/DQ nodes and calib does not find its source.
         options: As for `build`.
 
     Example:
@@ -59,12 +66,17 @@ def build_commands(
     if isinstance(table, Table):
         raise CalibError("trtexec reads a file. Write the table to one, and give its path.")
     asked, engine = Settings.of(**options), os.fspath(output)
-    plan = plan_build(_release(asked.arch, trt_version), model, table, asked)
+    plan = plan_build(_release(asked.arch, trt_version, table), model, table, asked, has_parser=False)
     shapes = _shape_options(plan)
     command = _line(plan, engine, shapes)
     fp16_plan, path = _baseline_plan(plan, baseline), Path(engine)
     fp16_engine = str(path.with_stem(f"{path.stem}.fp16"))
     baseline_command = None if fp16_plan is None else _line(fp16_plan, fp16_engine, shapes)
+    if plan.settings.int8 and not plan.settings.fp16 and plan.route is not Route.CACHE and asked.fp16 is None:
+        where = " of `calib export` or `calib tune`" * plan.settings.typed
+        notify(
+            f"What is not quantized runs in FP32, which costs speed. For FP16, use {option('fp16')}{where}."
+        )
     if not plan.release.has_reached(_LAYER_INFO):
         return Commands(command, baseline_command)
     words = ["calib", "build", _exported(engine) if plan.route is Route.EXPORT else plan.model.name]
@@ -100,7 +112,7 @@ def _quoted(word: str) -> str:
     return f'"$(printf %b {shlex.quote(escaped)})"'
 
 
-def _release(arch: Arch | None, version: str | None) -> Release:
+def _release(arch: Arch | None, version: str | None, table: PathLike | None) -> Release:
     if version is not None:
         return Release.named(version)
     if arch is not None and arch.has_tensorrt_rtx:
@@ -108,25 +120,49 @@ def _release(arch: Arch | None, version: str | None) -> Release:
     try:
         return release_of(import_tensorrt("trtexec", rtx=False))
     except CalibError:
-        return Release(DEFAULT_VERSION)
+        stated = None if table is None else parse_header(Table.read(table).header).version
+        return Release(dotted(stated) if stated and stated >= _OLDEST_ASSUMED else DEFAULT_VERSION)
 
 
 def _baseline_plan(plan: BuildPlan, baseline: PathLike | None) -> BuildPlan | None:
-    settings = replace(plan.settings, int8=False, fp16=True, pinned=(), typed=not plan.release.takes_tables)
-    wanted = (
-        "a float16 model, as `calib tune --precision fp16` writes" if settings.typed else "the float model"
-    )
+    typed = not plan.release.takes_tables
+    wanted = "a float16 model, as `calib tune --precision fp16` writes" if typed else "the float model"
     if baseline is not None:
-        given = plan_build(plan.release, baseline, None, settings)
-        if given.settings.int8 or given.route is not Route.DIRECT:
+        given = load_model(baseline)
+        if given.has_qdq or (result := _in_fp16(plan, given)) is None:
             raise CalibError(f"{baseline} cannot give the FP16 engine of {plan.release}. Give {wanted}.")
-        return given
+        if any(each.severity == "error" for each in check_model_fits(plan.model, given)):
+            raise CalibError(f"{baseline} has other inputs or outputs than {plan.model.name}. Give {wanted}.")
+        return result
     if not plan.settings.int8:
         return None
-    if plan.table is not None:
-        # Where no flag sets the precision, an export with every layer excluded gives the float16 model.
-        return replace(plan, table=plan.table if settings.typed else None, settings=settings)
-    notify(f"For an FP16 engine to compare with, give {option('baseline')} {wanted}.", expected=True)
+    source = plan.model if plan.table is not None else _source_of(plan.model)
+    if (result := source and _in_fp16(plan, source)) is None:
+        notify(f"For an FP16 engine to compare with, give {option('baseline')} {wanted}.", expected=True)
+    return result
+
+
+def _source_of(quantized: Model) -> Model | None:
+    """The float model that calib made this one from, if it lies unchanged beside it or in the working folder."""
+    if name := Path(source_name(quantized)).name:
+        for path in (Path(quantized.name).with_name(name), Path(name)):
+            with suppress(CalibError):
+                source = load_model(path)
+                if not (source.has_qdq or any(check_model_fits(quantized, source))):
+                    return source
+    return None
+
+
+def _in_fp16(plan: BuildPlan, model: Model) -> BuildPlan | None:
+    """Where no flag sets the precision, an export with every layer excluded gives the float16 model."""
+    settings = replace(plan.settings, int8=False, fp16=True, pinned=(), typed=not plan.release.takes_tables)
+    if not settings.typed or model.has_float16:
+        return BuildPlan(plan.release, model, None, settings)
+    # An export needs a table, as which a Q/DQ model in INT8 serves too.
+    with suppress(CalibError):
+        table = plan.table or Table.read(plan.model.name)
+        if not any(each.severity == "error" for each in check_table_fits(table, model)):
+            return BuildPlan(plan.release, model, table, settings, exports=True)
     return None
 
 
@@ -163,7 +199,7 @@ def _line(plan: BuildPlan, engine: str, shapes: Mapping[str, str]) -> str:
 
 def _inputs(plan: BuildPlan, engine: str) -> tuple[str, str | None, list[str]]:
     """The model and the cache to give trtexec, and the command that makes one of them."""
-    model, table, release = plan.model.name, plan.table, plan.release
+    model, table, release, settings = plan.model.name, plan.table, plan.release, plan.settings
     if plan.route is Route.FLOAT16:
         raise CalibError(
             f"For this build, {release} needs a model that is float16 already, and {model} is not. Make one with "
@@ -174,17 +210,20 @@ def _inputs(plan: BuildPlan, engine: str) -> tuple[str, str | None, list[str]]:
     origin = origin_of(table)
     if plan.route is Route.EXPORT:
         exported = _exported(engine)
-        flags = ["--fp16"] * bool(plan.settings.fp16) + ["--exclude", "*"] * (not plan.settings.int8)
+        flags = ["--fp16"] * bool(settings.fp16 and settings.typed) + ["--exclude", "*"] * (not settings.int8)
         return exported, None, ["calib", "export", model, origin.source, "-o", exported, *flags]
     if layers := wrapped_layers(table, plan.model):
         warn(
             f"{origin.source} has no scales for the tensors that the parser adds around {some(layers, 3)}, so "
             "trtexec may run those in float. `calib build` on the target adds the scales."
         )
-    if origin.verbatim is not None and table.header == make_header(release.version):
+    # A header for 10.13.3 suits the target "10.13", and one rewritten for 10.13.0 might not.
+    stated, wanted = parse_header(table.header), parse_version(release.version)
+    version = stated.version if stated.version and stated.version[: len(wanted)] == wanted else wanted
+    if origin.verbatim is not None and table.header == make_header(dotted(version)):
         return model, origin.source, []
     cache = f"{engine}.cache"
-    header = ["--trt-version", release.version, "--algorithm", "entropy2"]
+    header = ["--trt-version", dotted(version), "--algorithm", "entropy2"]
     return model, cache, ["calib", "convert", origin.source, "-o", cache, "--to", "tensorrt", *header]
 
 

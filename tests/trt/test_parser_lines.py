@@ -1,10 +1,13 @@
 """The parser here is TensorRT-RTX's, which is real, but belongs to no version that takes a table."""
 
+import shlex
+
 import numpy as np
 import pytest
 
 import calib
-from calib.quantize.parser_lines import with_parser_lines
+from calib.graph.load import load_model
+from calib.quantize.parser_lines import requirements_of, with_parser_lines
 from calib.runtime.tensorrt.network import parsed
 from tests.support import gaussian, save_model
 
@@ -53,6 +56,22 @@ def test_without_its_own_parser_a_table_gets_no_line_and_the_layers_are_named(rt
     assert [(each.rule, each.tensor) for each in findings] == [
         ("parser-tensors", name) for name in ("first", "second")
     ]
-    assert (
-        "around 'first', 'second'" in cli("build", model, table, "-o", tmp_path / "e", "--print-command").err
+    assert "2 1-D convolutions needs `calib build`" in requirements_of(
+        calib.Table.read(table), load_model(model)
     )
+
+
+def test_trtexec_gets_a_qdq_model_in_place_of_a_table_that_lacks_the_lines(install, model, cli, tmp_path):
+    install()
+    calib.Table(dict.fromkeys(SCALES, 0.05)).write(table := tmp_path / "m.cache")
+    words = "build", model, table, "-o", tmp_path / "e", "--print-command", "--trt-version", "8.6", "--fp16"
+    preparation, line = cli(*words).out.splitlines()[-1].split(" && ")
+    assert cli(*shlex.split(preparation)[1:]).code == 0
+    assert (f"--onnx={tmp_path}/e.onnx" in line, "--int8 --fp16" in line, "--calib" in line) == (
+        True,
+        True,
+        False,
+    )
+    findings = calib.lint(tmp_path / "e.onnx", trt_version="8.6")
+    assert not {"float-layer", "unsupported"} & {each.rule for each in findings}
+    assert "around 'first', 'second'" in cli(*words, "--useDLA", 0).err

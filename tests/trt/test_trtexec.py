@@ -11,7 +11,7 @@ import pytest
 
 import calib
 from calib.graph.load import load_model
-from tests.support import gaussian
+from tests.support import gaussian, save_model
 from tests.trt.qdq_models import FP8, attention, convolution, qdq_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
@@ -114,8 +114,10 @@ def test_both_engines_are_built_alike_and_the_last_command_reads_their_files(bui
     ]
 
 
-def test_tensorrt_11_gets_a_float16_model_for_its_baseline(cli, files):
-    line = calib.build_commands("m.onnx", "m.cache", output="m.engine", trt_version="11.1").baseline_command
+@pytest.mark.parametrize("given", [("m.onnx", "m.cache"), ("q.onnx",)])
+def test_tensorrt_11_gets_a_float16_model_for_its_baseline(cli, files, given):
+    calib.export("m.onnx", "m.cache", "q.onnx", fp16=True)
+    line = calib.build_commands(*given, output="m.engine", trt_version="11.1").baseline_command
     preparation, last = line.split(" && ")
     assert cli(*shlex.split(preparation)[1:]).code == 0
     model = load_model(in_a_shell(last)[1][0]["--onnx"])
@@ -125,10 +127,49 @@ def test_tensorrt_11_gets_a_float16_model_for_its_baseline(cli, files):
 def test_a_qdq_model_s_baseline_is_its_float_model(cli, files):
     calib.export("m.onnx", "m.cache", "q.onnx")
     words = "build", "q.onnx", "-o", "q.engine", "--print-command"
-    assert "give --baseline the float model" in cli(*words).err
-    baseline, engine = in_a_shell(cli(*words, "--baseline", "m.onnx").out)[1]
+    baseline, engine = in_a_shell(cli(*words).out)[1]
     assert (baseline["--onnx"], "--int8" in baseline, engine["--onnx"]) == ("m.onnx", False, "q.onnx")
-    assert "Give a float16 model" in cli(*words, "--baseline", "m.onnx", "--trt-version", "11.1").err
+    assert ["runs in FP32" in cli(*words, *more).err for more in ([], ["--fp16"])] == [True, False]
+
+    # Another model under the source's name would give a meaningless speed-up.
+    (files / "m.onnx").rename("moved.onnx")
+    save_model(
+        "m.onnx",
+        "g (float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] z) { z = Conv(x, w) }",
+        w=gaussian(16, 16, 1, 1),
+    )
+    assert "give --baseline the float model" in cli(*words).err
+    assert "other inputs or outputs" in cli(*words, "--baseline", "m.onnx").err
+    assert in_a_shell(cli(*words, "--baseline", "moved.onnx").out)[1][0]["--onnx"] == "moved.onnx"
+
+
+def test_a_script_of_the_lines_does_what_each_line_does_alone(build):
+    script = build("m.cache", "--print-command").out
+    piped = subprocess.run(
+        ["sh"], input=f'trtexec() {{ echo "$2"; }}\n{script}', capture_output=True, text=True
+    )
+    pasted = [in_a_shell(line)[1][0]["--saveEngine"] for line in script.splitlines()]
+    assert piped.stdout.split() == [f"--saveEngine={name}" for name in pasted]
+    assert (piped.returncode, pasted) == (0, ["m.fp16.engine", "m.engine"])
+
+
+@pytest.mark.parametrize(
+    ("stated", "target"), [("10.13.3", "10.13"), ("8.6.1", "8.6"), ("8.6.1", None), ("10.3.0", "10")]
+)
+def test_a_header_that_suits_the_target_is_not_rewritten(files, stated, target):
+    calib.Table.read("m.cache").with_header(stated).write("m.cache")
+    assert options(table="m.cache", trt_version=target)["--calib"] == "m.cache"
+
+
+def test_for_tensorrt_11_the_rest_is_float16_if_that_passes_its_check(files, monkeypatch):
+    def export_line(**more):
+        lines = calib.build_commands("m.onnx", "m.cache", output="e", trt_version="11", **more)
+        return lines.command.partition(" && ")[0]
+
+    assert ("--fp16" in export_line(), "--fp16" in export_line(fp16=False)) == (True, False)
+    monkeypatch.setattr("calib.quantize.float16._ATTEMPTS", 1)
+    monkeypatch.setattr("calib.quantize.float16.FLOAT16_TOLERANCE", 0)
+    assert "--fp16" not in export_line()
 
 
 @pytest.mark.parametrize("missing", ["x", "r"])
