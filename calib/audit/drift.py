@@ -29,20 +29,25 @@ _LEAST_CHANGE = 0.02
 _PLAIN_CHANGE = 0.25
 # No lighting changes the contrast by such a factor.
 _BEYOND_LIGHTING = 30
+# Of a constant image's contrast, only rounding is left.
+_BLANK = 1e-6
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 _CAUSES = {
     "scale": "is on another scale",
     "darker": "is darker",
     "brighter": "is brighter",
+    "blank": "is blank, with one value all over",
+    "contrast": "has another contrast",
     "grey": "has lost its colour",
     "channels": "has red and blue shifted against each other, as if they were swapped (BGR for RGB)",
     "colour": "has other colours",
     "blurred": "is blurred",
     "sharper": "is sharper or noisier",
-    "content": "has much the same scale, brightness, colour and sharpness, so it probably shows other things",
+    "content": "has on average much the same brightness, colour and sharpness, so either it shows other things or "
+    "only some of its samples changed",
 }
-_MAY_BE_PREPROCESSING = ("scale", "channels")
+_MAY_BE_PREPROCESSING = ("scale", "contrast", "channels")
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,8 @@ class Move:
 class Drift:
     """How the data of `b` differs from that of `a`. `tensors` are in graph order.
 
-    `cause` is what happened to the input: scale, darker, brighter, grey, channels, colour, blurred, sharper or
-    content. It is None if nothing moved, or if the statistics cannot tell.
+    `cause` is what happened to the input: scale, darker, brighter, blank, contrast, grey, channels, colour,
+    blurred, sharper or content. It is None if nothing moved, or if the statistics cannot tell.
     """
 
     a: Statistics
@@ -100,6 +105,8 @@ class Drift:
     def remedy(self) -> str:
         if not self.differs:
             return ""
+        if self.cause == "blank":
+            return "Check where B's samples come from, and do not calibrate on them."
         if not _is_same_model(self.a, self.b):
             return "Calibrate this model afresh, on data of every kind that it will meet."
         both = "calibrate on both sets together, as a table from one may not fit the other."
@@ -188,12 +195,14 @@ class _Image:
         """Only the first that fits, since darkening or scaling changes the other figures too."""
         plain = np.where(self.moved & (np.abs(self._changes) > _PLAIN_CHANGE), self._changes, 0)
         brightness, contrast, sharpness, red_for_blue, green = plain
+        if contrast and self.contrast_ratio < _BLANK:
+            return "blank"
         if contrast and not 1 / _BEYOND_LIGHTING < self.contrast_ratio < _BEYOND_LIGHTING:
             return "scale"
         if brightness:
             return "scale" if not is_same_preprocessing else "darker" if brightness < 0 else "brighter"
         if contrast and not sharpness:
-            return "scale"
+            return "contrast" if is_same_preprocessing else "scale"
         if self._lost_colour:
             return "grey"
         if red_for_blue or green:
@@ -281,9 +290,12 @@ def _cause(
     cause = image.cause(_is_same_preprocessing(a, b))
     if cause == "content" and not _is_same_model(a, b):
         return None, ""
+    is_scaled = abs(math.log(image.contrast_ratio)) > _PLAIN_CHANGE
     detail = {
         "scale": f" (contrast {_scaled(image.contrast_ratio)})",
-        **dict.fromkeys(("darker", "brighter"), f" (contrast {factor(image.contrast_ratio)})"),
+        "contrast": f" ({factor(image.contrast_ratio)})",
+        # An offset leaves the contrast alone, which is then no evidence.
+        **dict.fromkeys(("darker", "brighter"), f" (contrast {factor(image.contrast_ratio)})" * is_scaled),
         **dict.fromkeys(("blurred", "sharper"), f" (fine detail {factor(image.sharpness_ratio)})"),
     }
     return cause, f"B's input {_CAUSES[cause]}{detail.get(cause, '')}."

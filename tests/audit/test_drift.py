@@ -18,6 +18,7 @@ SHIFTS = {
     "darker": lambda x: x / 5,
     "brighter": lambda x: x + 0.3,
     "scale": lambda x: x / 255,
+    "contrast": lambda x: x - 0.6 * (x - x.mean(axis=(2, 3), keepdims=True)),
     "channels": lambda x: x[:, ::-1],
     "grey": lambda x: x.mean(axis=1, keepdims=True).repeat(3, axis=1),
     "blurred": lambda x: gaussian_filter(x, (0, 0, 1, 1)),
@@ -72,6 +73,12 @@ def test_a_shift_is_found_and_named(model, day, cause):
     assert (found.differs, found.cause) == (True, cause)
     assert "both sets" in found.remedy
     assert ("255" in found.evidence) == (cause == "scale")
+
+
+@pytest.mark.parametrize("level", [0, 0.45])
+def test_blank_frames_are_named_and_are_nothing_to_calibrate_on(model, day, level):
+    found = drift(day, calib.collect(model, np.full_like(scenes(1), level)))
+    assert (found.cause, "both sets" in found.remedy) == ("blank", False)
 
 
 def test_it_gives_the_first_tensors_that_moved_and_what_passes_the_old_peaks(day, night):
