@@ -28,9 +28,9 @@ def core():
         yield core
 
 
-def on_kernels(core, path, images):
+def on_kernels(core, path, images, **more):
     """The model's first output, and the type in which each of its layers multiplied."""
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, **more}
     model = core.read_model(path)
     model.reshape(list(images.shape))
     compiled = core.compile_model(model, "CPU", settings)
@@ -68,11 +68,22 @@ def test_the_check_tells_float_kernels_from_integer_ones(core, net, images):
 
 
 def test_the_demo_with_its_depthwise_convolution(core, tmp_path):
-    """The layer after the Concat stays in float. OpenVINO gets each of the two right alone, but not both together."""
+    """The layer after the Concat stays in float, for the reason that the next test gives."""
     demo = calib.demo()
     images = next(iter(calib.BatchStream(demo.images, batch_size=128, preprocess=demo.preprocess)))
     quantized = calib.export(demo.model, minmax(demo.model, images), exclude="head/Conv")
     assert_holds(core, demo.model, quantized, images, tmp_path)
+
+
+def test_the_whole_demo_as_openvino_reads_its_nodes(core, tmp_path):
+    """OpenVINO's rewriting to integers costs 8 dB in the layer after the Concat, against its own result without."""
+    demo = calib.demo()
+    images = next(iter(calib.BatchStream(demo.images, batch_size=128, preprocess=demo.preprocess)))
+    calib.export(demo.model, minmax(demo.model, images), path := tmp_path / "q.onnx")
+    real, types = on_kernels(core, path, images, LP_TRANSFORMS_MODE=False)
+    expected, simulated = (in_calib(each, images) for each in (demo.model, path))
+    assert set(types) == {"f32"}
+    assert sqnr(expected, real) == pytest.approx(sqnr(expected, simulated), abs=0.5)
 
 
 @pytest.mark.slow
