@@ -53,13 +53,17 @@ def write_report(path: PathLike, result: Result, command: str | None = None) -> 
 def markdown(result: Result) -> str:
     """A short summary for a pull request. It shows no sample."""
     paragraphs = [[f"### calib: {code(PurePath(result.model_name).name)}"], [prose(_status(result))]]
+    speeds = {each.speed for each in result.outcomes}
+    shared_speed = speeds.pop() if len(speeds) == 1 < len(result.outcomes) else None
     for outcome in result.outcomes:
         card = _card(outcome, result)
-        remarks = [*(f"**Missed:** {prose(line)}" for line in card.missed), *map(prose, card.notes)]
+        notes = (note for note in card.notes if note != shared_speed)
+        remarks = [*(f"**Missed:** {prose(line)}" for line in card.missed), *map(prose, notes)]
         paragraphs += [
             [f"**{prose(card.headline)}** {prose(card.evidence)}".rstrip()],
             [f"- {line}" for line in (*remarks, prose(card.remedy)) if line],
         ]
+    paragraphs.append([prose(shared_speed or "")])
     if figures := _figures(result):
         titles, *rows = ([prose(cell) for cell in row] for row in figures)
         paragraphs.append(table(titles, rows, right=range(1, len(titles))))

@@ -35,6 +35,13 @@ def test_the_guides_job_passes_a_good_table_and_fails_a_bad_one(cli, tmp_path, m
         assert len(outcome.out) < 2000
 
 
+@pytest.mark.parametrize("speeds", [("Quick.", "Quick."), ("Quick.", "Slow."), ("Quick.",)])
+def test_each_forecast_of_speed_is_given_once(speeds):
+    outcomes = [Outcome(f"t{n}", "cache", speed=speed) for n, speed in enumerate(speeds)]
+    text = calib.to_markdown(Result(model_name="m", outcomes=outcomes))
+    assert {text.count(speed) for speed in speeds} == {1}
+
+
 def test_names_stay_text_and_no_sample_is_named():
     name = "<img src=x> @all $x$"
     findings = Findings(

@@ -130,7 +130,8 @@ class Costs:
             reasons.append(f"it adds {counted(estimate.unfused, 'unfused kernel')}")
         is_tiny = self._launch_share > _ONLY_LAUNCHES
         if is_tiny or (estimate.cost > _FASTER and self._launch_share > 0.5):
-            reasons.append("most of its kernels are too small to gain")
+            small = "most of its kernels are too small to gain"
+            reasons = [f"{reasons[0]}, but {small}"] if is_tiny else [*reasons, small]
         if estimate.attention_share >= _ATTENTION_RULES:
             outlook = "is unlikely to be faster"
             reasons = ["much of the time goes to attention, which FP16 already fuses"]
