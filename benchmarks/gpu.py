@@ -27,7 +27,7 @@ from calib.runtime.cuda.opening import open_context
 from calib.runtime.cuda.program import Observed, Program
 from calib.stats.counting.counter import counter_on
 from calib.stats.counting.derivation import derivations_for
-from calib.stats.counting.job import Job
+from calib.stats.counting.job import CountingJob
 
 BATCH = 64
 FILES, FEW, MANY = 1024, 2 * BATCH, 30 * 1024
@@ -92,7 +92,9 @@ def pace_once_started(path: Path, listing: Path) -> float:
     """Images a second, from the end of the first batch until the histograms are down."""
     model = load_model(path)
     stream = calib.BatchStream(listing, preprocess="imagenet").for_inputs(model.inputs)
-    counter = counter_on(choose_device("cuda"), Job(model, derivations_for(model).measured, stream.feeder))
+    counter = counter_on(
+        choose_device("cuda"), CountingJob(model, derivations_for(model).measured, stream.feeder)
+    )
     moments: list[tuple[float, int]] = []
     tally = counter.count(stream.samples(), lambda done: moments.append((time.perf_counter(), done)))
     started, first_batch = moments[0]

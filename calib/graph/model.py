@@ -12,7 +12,7 @@ from onnx_ir import Node, Value
 from calib.graph.first_axis import first_axis
 from calib.graph.inputs import InputSpec, fixed_batch
 from calib.graph.operators import Trait, is_a
-from calib.graph.plugins import Reference, is_native
+from calib.graph.plugins import Reference, is_native, plugin_option
 from calib.graph.queries import (
     bodies,
     computed_from,
@@ -138,7 +138,7 @@ class Model:
         if self.unrunnable:
             nodes = ", ".join(map(label, self.unrunnable))
             reason = (
-                f"behind {nodes}, which ONNX Runtime cannot run (give a reference with --plugin)"
+                f"behind {nodes}, which ONNX Runtime cannot run (give a reference with {plugin_option()})"
             )
             reasons[reason] = tuple(name for name in self.activations if name in self.blocked)
         computed = (value for name, value in self.values.items() if name not in self.constants)

@@ -51,6 +51,14 @@ def may_be_float(value: ir.Value) -> bool:
     return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES)
 
 
+def is_array(value: ir.Value) -> bool:
+    """Not a sequence, an optional, or of a type that NumPy lacks, such as bfloat16."""
+    if value.type is None:
+        maker = value.producer()
+        return not (maker and any(word in maker.op_type for word in ("Sequence", "Optional")))
+    return isinstance(value.type, ir.TensorType) and value.type.dtype < ir.DataType.BFLOAT16
+
+
 def constant(value: ir.Value | None) -> np.ndarray:
     assert value is not None
     assert value.const_value is not None

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib import limits
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.files import PathLike, reading
 from calib.graph.outline import Tensor
 from calib.npz import numpy_errors, open_npz, read_member
@@ -89,7 +89,7 @@ def read_statistics(path: PathLike) -> Contents:
         about = _about(archive, path) if archive and "about.npy" in archive.namelist() else {}
         if archive is None or about.get("format") != FORMAT:
             raise CalibError(
-                f"{path} is not a statistics file. Make one with: calib run MODEL DATA --stats FILE"
+                f"{path} is not a statistics file. Calibrate with {option('stats')} to make one."
             )
         if about["version"] not in (1, VERSION):
             raise CalibError(

@@ -14,7 +14,7 @@ from calib.stats.methods.entropy import Replay
 from calib.stats.methods.method import DEFAULT_P, DEFAULT_PERCENTILE, Method, scale_for
 from calib.stats.records import Provenance
 from calib.stats.summaries import Summaries
-from calib.table.header import make_header
+from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
 from calib.table.table import Table
 from calib.text import counted, notebook_html
 
@@ -87,8 +87,8 @@ class Statistics:
         p: float = DEFAULT_P,
         exclude: str | Iterable[str] = (),
         quantize_head: bool = False,
-        algorithm: str = "EntropyCalibration2",
-        trt_version: str = "10.3.0",
+        algorithm: str = ENTROPY2,
+        trt_version: str = DEFAULT_VERSION,
     ) -> Table:
         """A table by `entropy`, `minmax`, `percentile`, `mse` or `minkowski`. No inference runs.
 

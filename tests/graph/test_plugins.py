@@ -49,3 +49,14 @@ def test_a_faulty_file_is_explained(model, tmp_path, source, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(CalibError, match=message):
         calib.collect(model, SAMPLES, plugins=tmp_path / "mine.py")
+
+
+def test_a_checkpoint_resumes_however_the_missing_reference_was_worded(model, tmp_path, monkeypatch):
+    options = {"checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0, "resume": True}
+    samples = np.concatenate([SAMPLES] * 3)
+    with monkeypatch.context() as command_line, pytest.warns(calib.CalibWarning, match="with --plugin"):
+        command_line.setattr("calib.errors.speaks_in_flags", True)
+        whole = calib.collect(model, samples, **options)
+    assert options["checkpoint"].exists()
+    with pytest.warns(calib.CalibWarning, match="with plugins"):
+        assert calib.collect(model, samples, **options).histograms == whole.histograms

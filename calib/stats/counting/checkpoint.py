@@ -56,7 +56,7 @@ class Checkpoint:
     def check_same_run(self, saved: Provenance, now: Provenance) -> None:
         def facts(run: Provenance) -> dict[str, object]:
             return {
-                "model": (run.model_sha256, run.left_out),
+                "model": (run.model_sha256, list(run.left_out.values())),
                 "preprocessing": run.preprocessing,
                 "plugin references": "; ".join(run.references),
                 "data": [(part.run, part.resume_at) for part in run.parts],

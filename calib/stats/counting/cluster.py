@@ -21,7 +21,7 @@ from calib.runtime.choice import DEVICES, choose_device
 from calib.runtime.device import Device
 from calib.runtime.resources import usable_cores, usable_memory
 from calib.stats.counting.counter import counter_on
-from calib.stats.counting.job import Counter, Job, Tally, groups
+from calib.stats.counting.job import Counter, CountingJob, Tally, groups
 from calib.version import __version__
 
 # Tasks start small, so that little data still spreads, and grow, so that adding up results costs little.
@@ -32,7 +32,7 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class _Orders:
-    """A `Job` without the model, which each worker reads for itself."""
+    """A `CountingJob` without the model, which each worker reads for itself."""
 
     token: str
     version: str
@@ -49,7 +49,7 @@ class _Orders:
 
 @contextmanager
 def cluster_counter(
-    job: Job, scheduler: str, device: str, threads: int | None, platforms: set[str]
+    job: CountingJob, scheduler: str, device: str, threads: int | None, platforms: set[str]
 ) -> Iterator[Counter]:
     """`scheduler` is an address, or "local" for `threads` processes on this machine."""
     distributed = require("distributed", extra="dask", purpose=option("scheduler"))
@@ -115,7 +115,9 @@ def _local_cluster(distributed: Any, workers: int) -> Any:
 class _ClusterCounter:
     """Dask runs a lost task again, and each task's result is taken once, so nothing is lost or counted twice."""
 
-    def __init__(self, distributed: Any, client: Any, job: Job, orders: _Orders, platforms: set[str]) -> None:
+    def __init__(
+        self, distributed: Any, client: Any, job: CountingJob, orders: _Orders, platforms: set[str]
+    ) -> None:
         self._distributed, self._client, self._job = distributed, client, job
         self._orders, self._platforms = orders, platforms
         self._submitted = 0
@@ -199,6 +201,6 @@ def _open_on_worker(orders: _Orders) -> tuple[Device, Counter]:
     model = load_model(orders.path, orders.references)
     if model.sha256 != orders.sha256:
         raise CalibError(f"The worker's {orders.path} is a different model. Copy the same file there.")
-    job = Job(model, orders.tensors, orders.feeder, orders.skip_bad, orders.memory, orders.batch_size)
+    job = CountingJob(model, orders.tensors, orders.feeder, orders.skip_bad, orders.memory, orders.batch_size)
     device = choose_device(orders.device, get_worker().state.nthreads)
     return device, counter_on(device, job)

@@ -21,7 +21,7 @@ from calib.stats.counting.checkpoint import Checkpoint
 from calib.stats.counting.collection import Collection, Kept
 from calib.stats.counting.counter import counter_on
 from calib.stats.counting.derivation import derivations_for
-from calib.stats.counting.job import Counter, Job
+from calib.stats.counting.job import Counter, CountingJob
 from calib.stats.statistics import Statistics
 from calib.text import counted, some
 
@@ -82,7 +82,7 @@ def collect(
     stream = stream.for_inputs(loaded.inputs)
     # A replay divides each tensor by a range of its own, so no histogram follows from another.
     derivations = derivations_for(loaded, derive=not match_tensorrt)
-    job = Job(
+    job = CountingJob(
         loaded,
         derivations.measured,
         stream.feeder,
@@ -125,7 +125,7 @@ def collect(
 
 @contextmanager
 def _counter(
-    job: Job,
+    job: CountingJob,
     stream: BatchStream,
     device: str | Device,
     threads: int | None,
@@ -154,9 +154,8 @@ def _until_due(
     """Ends between forward passes, so that a resumed run makes the very same ones."""
     for taken, sample in enumerate(samples, 1):
         yield sample
-        if (checkpoint.is_due or (is_keeping and taken >= _LOT_WHEN_KEEPING)) and (sample.index + 1) % (
-            batch or 1
-        ) == 0:
+        ends_a_pass = (sample.index + 1) % (batch or 1) == 0
+        if ends_a_pass and (checkpoint.is_due or (is_keeping and taken >= _LOT_WHEN_KEEPING)):
             return
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 from calib.runtime.device import Device
 from calib.stats.counting.cpu import CpuCounter
-from calib.stats.counting.job import Job
+from calib.stats.counting.job import CountingJob
 from calib.stats.counting.kernel import Counters
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def counters_on(device: Device) -> "Counters | GpuCounters":
     return GpuCounters(cast("Gpu", device).cuda)
 
 
-def counter_on(device: Device, job: Job) -> "CpuCounter | CudaCounter":
+def counter_on(device: Device, job: CountingJob) -> "CpuCounter | CudaCounter":
     if type(device) is Device:
         return CpuCounter(job, device.threads)
     # These import PyTorch, which takes seconds.

@@ -20,7 +20,7 @@ from calib.data.sample import Sample
 from calib.graph.inputs import Feeds
 from calib.progress import Advance
 from calib.runtime.resources import Budget, trim_heap
-from calib.stats.counting.job import Job, Pass, Tally, groups, passes
+from calib.stats.counting.job import CountingJob, Pass, Tally, groups, passes
 from calib.stats.counting.kernel import Counters, kernel
 from calib.stats.counting.watcher import Watcher
 from calib.stats.histogram import Histogram
@@ -35,7 +35,7 @@ _ITEMS_AHEAD = 2
 
 
 class CpuCounter:
-    def __init__(self, job: Job, threads: int) -> None:
+    def __init__(self, job: CountingJob, threads: int) -> None:
         self._job, self._threads = job, threads
         self._inputs = {spec.name for spec in job.model.inputs}
         self._columns = {name: column for column, name in enumerate(job.tensors)}

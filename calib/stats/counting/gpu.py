@@ -26,7 +26,7 @@ from calib.runtime.cuda.histogram import GpuHistogram
 from calib.runtime.cuda.program import Observed, Program, RaggedError
 from calib.stats.counting.gpu_decoding import PIXELS, AlreadyDecoded, Decoder, uniformly_normalised
 from calib.stats.counting.gpu_feeding import Stack, Stacker, Uploader, depth_for, size_of
-from calib.stats.counting.job import Job, Pass, Tally, groups, passes
+from calib.stats.counting.job import CountingJob, Pass, Tally, groups, passes
 from calib.stats.histogram import Histogram
 from calib.stats.summaries import BELOW, LEVELS, Summaries, tones_of
 from calib.text import counted
@@ -98,7 +98,7 @@ class GpuCounters:
 
 
 class CudaCounter:
-    def __init__(self, gpu: Gpu, job: Job) -> None:
+    def __init__(self, gpu: Gpu, job: CountingJob) -> None:
         self._cuda, self._job, self._threads = gpu.cuda, job, gpu.threads
         self._inputs = {spec.name for spec in job.model.inputs}
         self._columns = {name: column for column, name in enumerate(job.tensors)}

@@ -11,7 +11,7 @@ from calib.graph.inputs import Feeds
 from calib.runtime.cuda.context import CudaContext, as_tensor, torch_dtype
 from calib.runtime.cuda.steps import Schedule
 from calib.stats.counting.gpu_decoding import PIXELS
-from calib.stats.counting.job import Job, Pass
+from calib.stats.counting.job import CountingJob, Pass
 
 Stack = Sequence[Pass]
 
@@ -99,7 +99,7 @@ class Uploader:
         return self._levels[channels]
 
 
-def depth_for(job: Job, schedule: Schedule, sizes: dict[str, int], free_bytes: int) -> int:
+def depth_for(job: CountingJob, schedule: Schedule, sizes: dict[str, int], free_bytes: int) -> int:
     """`sizes` has the number of values in each tensor of one pass."""
     peak_values = schedule.liveness.peak({name: sizes.get(name, 0) for name in schedule.stacked})
     fitting = (job.memory or free_bytes // 2) // (_BYTES_PER_VALUE * peak_values or 1)

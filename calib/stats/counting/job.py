@@ -18,7 +18,7 @@ _SUMMARIES_BEFORE_JOINING = 128
 
 
 @dataclass(frozen=True)
-class Job:
+class CountingJob:
     """Count `tensors`. A model's input is counted whatever its type; any other only if it proves to be float."""
 
     model: Model
@@ -115,7 +115,7 @@ def groups(samples: Iterable[Sample], model: Model) -> Iterator[list[Sample]]:
     return (list(group) for _, group in groupby(samples, lambda sample: sample.index // batch))
 
 
-def passes(group: list[Sample], job: Job, skipped: list[str]) -> list[Pass]:
+def passes(group: list[Sample], job: CountingJob, skipped: list[str]) -> list[Pass]:
     """Decode a group. What cannot be decoded goes to `skipped`, if the job allows it."""
     size = job.model.batch or 1
     half = half_of(group[0].index // size)

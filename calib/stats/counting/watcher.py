@@ -23,7 +23,7 @@ from calib.graph.liveness import Liveness
 from calib.graph.model import Model
 from calib.graph.operators import operator
 from calib.graph.ort_runner import OrtRunner
-from calib.graph.queries import name_of, nodes_for, writes
+from calib.graph.queries import is_array, name_of, nodes_for, writes
 from calib.graph.session import explained, open_session, save_optimised_to, session_options
 from calib.graph.shapes import tensor_sizes
 from calib.runtime.resources import trim_heap
@@ -50,7 +50,7 @@ class Watcher:
         self._original, self._threads, self._memory = model, threads, memory
         self._inputs = [name for name in wanted if model.values[name].is_graph_input()]
         self._computed = [name for name in wanted if name not in self._inputs]
-        self._not_arrays = {name for name, value in model.values.items() if not _is_array(value)}
+        self._not_arrays = {name for name, value in model.values.items() if not is_array(value)}
         self._planning, self._planned_for = Lock(), -1
 
     def tensors(self, feeds: Feeds) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -125,14 +125,6 @@ def _cuts(graph: ir.Graph, sizes: Mapping[str, int], budget: int, not_arrays: se
         pending |= not_arrays.intersection(map(name_of, writes(node)))
         pending.difference_update(liveness.freed_after(index))
     return cuts
-
-
-def _is_array(value: ir.Value) -> bool:
-    """Not a sequence, an optional, or of a type that NumPy lacks, such as bfloat16."""
-    if value.type is None:
-        maker = value.producer()
-        return not (maker and any(word in maker.op_type for word in ("Sequence", "Optional")))
-    return isinstance(value.type, ir.TensorType) and value.type.dtype < ir.DataType.BFLOAT16
 
 
 def _resizes_weights(node: ir.Node) -> bool:
