@@ -116,7 +116,8 @@ class Scorer:
 
     def _examples(self) -> list[tuple[Batch, Feeds]]:
         """Their float outputs are kept, so that they cost no pass of their own."""
-        jobs, head = self._jobs, []
+        jobs = self._jobs
+        head: list[_Job] = []
         if isinstance(jobs, list) and isinstance(self._data, BatchStream):
             # The first few of a set that is sorted by class would all be alike.
             rest = iter([jobs[index] for index in np.random.default_rng(0).permutation(len(jobs))])
@@ -173,7 +174,7 @@ class Scorer:
         computed = iter(self._float.together(missing) if self._float and missing else ())
         feeds = [batch.feeds for _, batches in stack for batch in batches]
         results = [iter(runner.together(feeds)) for runner in runners]
-        found = []
+        found: list[tuple[int, list[Pass]]] = []
         for index, batches in stack:
             floats = self._kept.get(index) or islice(computed, len(batches))
             both = zip(batches, floats, strict=True)

@@ -88,6 +88,18 @@ def test_nan_is_never_an_answer(tmp_path):
     assert specimen.evaluate("y", lambda array, n: array * (np.nan if n == 7 else 1)).verdict.grade == "poor"
 
 
+def test_flat_scores_whose_order_changes_are_not_good(tmp_path):
+    specimen = zoo.perceptron(tmp_path, zoo.centred(16, 200) * 0.1, ending="y = Softmax (z)")
+
+    def runner_up_wins(scores, _):
+        order = np.argsort(-scores[0])[:2]
+        scores[0, order] = scores[0, order[::-1]]
+        return scores
+
+    result = specimen.evaluate("y", runner_up_wins)
+    assert (result.to_dict()["probability_shift"] < 0.001, result.verdict.grade) == (True, "poor")
+
+
 def test_missing_the_rare_defects_is_not_good(tmp_path):
     text = "m (float[1,2] x) => (y) { z = MatMul (x, w)  y = Softmax (z) }"
     data = np.float32([[0, 1]] + [[1, 0]] * 59) + 0.05 * gaussian(60, 2)

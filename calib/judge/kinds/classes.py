@@ -38,6 +38,8 @@ SHIFT = Limits(0.01, 0.04)
 # The noise, against how much the scores differ between samples: where they are known to be for classes, and where
 # they only look like it. It catches a model that ignores its input, and flat scores whose probabilities barely move.
 _NOISE, _NOISE_IF_GUESSED = Limits(0.1, 0.35), Limits(0.04, 0.2)
+# Flat scores can change their order while no probability moves. A good classifier changes half as many answers.
+_CHANGED = Limits(0.2, 0.4)
 _MANY_CLASSES = 100
 # No logit lies further from the others than this, as pixels or prices do.
 _WIDEST_LOGITS = 100
@@ -174,6 +176,9 @@ class Scores(Judge):
             ),
             Check(ratio, self._noise_limits, noise, is_enough),
         ]
+        if self.is_likely:
+            is_beyond_chance = 1 - share_interval(agreed, rows)[1] > _CHANGED.good
+            checks.append(Check(1 - agreed / rows, _CHANGED, f"{changes}.", is_beyond_chance))
         sqnr = decibels(ratio_of(self._sums["noise"], self._sums["signal"]))
         agreement = Figure.share("agreement", title, agreed, rows)
         figures = [

@@ -186,7 +186,8 @@ class Detections(Judge):
         found = self._deployed([self._read(pair, side, self.confidence) for side in range(2)])
         lost, invented = found.lost, found.invented
         # The same box under another class is one change, and not a loss and an invention.
-        old, new = matched(*(replace(each, classes=0 * each.classes) for each in (lost, invented)), _SAME_IOU)
+        before, after = (replace(each, classes=0 * each.classes) for each in (lost, invented))
+        old, new = matched(before, after, _SAME_IOU)
         rest = _Deployed(lost, invented, (old, new))
         names = self._numbered()[1] if self._sums["labelled"] else self.names
 

@@ -96,7 +96,7 @@ class Equality(Judge):
 
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:
         fp32, quantized = pair.both(self.outputs[0])
-        return [(np.count_nonzero(fp32 != quantized), fp32.size * _UNEQUAL.good)]
+        return [(float(np.count_nonzero(fp32 != quantized)), fp32.size * _UNEQUAL.good)]
 
     def add(self, pair: Pair) -> float:
         fp32, quantized = pair.both(self.outputs[0])
