@@ -54,9 +54,10 @@ def test_a_faulty_file_is_explained(model, tmp_path, source, message):
 def test_a_checkpoint_resumes_however_the_missing_reference_was_worded(model, tmp_path, monkeypatch):
     options = {"checkpoint": tmp_path / "checkpoint", "checkpoint_seconds": 0, "resume": True}
     samples = np.concatenate([SAMPLES] * 3)
-    with monkeypatch.context() as command_line, pytest.warns(calib.CalibWarning, match="with --plugin"):
-        command_line.setattr("calib.errors.speaks_in_flags", True)
+    monkeypatch.setattr("calib.errors.speaks_in_flags", True)
+    with pytest.warns(calib.CalibWarning, match="with --plugin"):
         whole = calib.collect(model, samples, **options)
     assert options["checkpoint"].exists()
+    monkeypatch.setattr("calib.errors.speaks_in_flags", False)
     with pytest.warns(calib.CalibWarning, match="with plugins"):
         assert calib.collect(model, samples, **options).histograms == whole.histograms
