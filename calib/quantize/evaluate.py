@@ -149,7 +149,9 @@ def _opened(
         runner = engines.enter_context(open_engine(given, model, scorer.panel.outputs))
         return Outcome(name, "engine", precision="unknown"), runner
     made = simulation(model, given, mode, name, scorer.example)
-    return Outcome(name, made.mode, made.precision, layers=made.layers, speed=made.speed), made.model
+    return Outcome(
+        name, made.mode, made.precision, layers=made.layers, speed=made.speed, tensorrt=made.tensorrt
+    ), made.model
 
 
 def _raced(outcomes: list[Outcome]) -> list[Outcome]:

@@ -12,6 +12,7 @@ from calib.graph.load import load_model
 from calib.graph.model import Model
 from calib.graph.patterns.layers import find_layers
 from calib.quantize.fit import check_head, require_fit
+from calib.quantize.parser_lines import requirements_of
 from calib.quantize.plan.cache import place_as_cache
 from calib.quantize.plan.placement import place
 from calib.quantize.plan.plan import Plan
@@ -37,6 +38,8 @@ class Simulation:
     layers: Sequence[LayerRow]
     # A sentence on whether it is likely to be faster than FP16.
     speed: str | None
+    # And one on the TensorRT that a cache is for.
+    tensorrt: str | None
 
     @property
     def precision(self) -> str:
@@ -49,19 +52,25 @@ def simulation(
     model: Model, given: Quantized, mode: str, name: str, feeds: Feeds | None = None
 ) -> Simulation:
     """The multiply-adds and the speed are worked out only with `feeds`, which give the sizes."""
+    tensorrt = None
     if quantized := _qdq_model(model, given):
         (plain, plan), mode = read_qdq(quantized), "qdq"
     else:
         table = as_table(given)  # type: ignore[arg-type]
         plain, plan, mode = planned(model, table, mode)
         quantized = simulated(plain, plan)
+        tensorrt = requirements_of(table, model) if mode == "cache" else None
         for finding in check_head(table, plain) if mode == "cache" else ():
             warn(f"{name}: {finding.message} {finding.remedy}")
     costs = None if feeds is None else Costs(plain, feeds)
     reasons = given.float_layers if isinstance(given, QdqModel) else plan.float_layers
     speed = costs.forecast(plan) if costs and plan.quantized_layers else None
     return Simulation(
-        quantized, "qdq" if mode == "qdq" else "cache", layer_rows(plain, plan, reasons, costs), speed
+        quantized,
+        "qdq" if mode == "qdq" else "cache",
+        layer_rows(plain, plan, reasons, costs),
+        speed,
+        tensorrt,
     )
 
 
