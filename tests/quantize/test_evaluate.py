@@ -114,8 +114,9 @@ def test_plugin_references_run_in_both_models(tmp_path):
     tuned = calib.tune(path, x, plugins=double)
     assert 30 < calib.evaluate(path, tuned.table, x, plugins=double).sqnr_db < 50
     assert len(calib.sensitivity(path, tuned.table, x, plugins=double).to_frame()) == 2
-    with pytest.raises(calib.CalibError, match="reference"):
-        calib.evaluate(path, tuned.table, x)
+    without = calib.evaluate(path, tuned.table, x).outcomes[0].evaluation
+    assert [each.name for each in without.outputs] == ["a"]
+    assert "A plugin node hides 'y'" in without.notes[0]
 
 
 @pytest.mark.parametrize(
