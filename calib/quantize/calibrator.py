@@ -90,14 +90,18 @@ class Int8EntropyCalibrator:
 
     def _check_current(self, table: Table, model: Model, options: Mapping[str, Any]) -> None:
         """A cache does not say which weights it is for, but a few samples show whether it still serves."""
+        from calib.judge.rules import Rules
         from calib.quantize.tables import ruins
 
         # Whatever is read from an iterator would be missing later.
         if not isinstance(self._data, BatchStream | np.ndarray | list | dict):
             return
         stream = as_stream(self._data).for_model(model)
-        where = {name: options[name] for name in ("device", "threads", "memory") if name in options}
-        if stream.count and ruins(table, model, stream, **where):
+        reading, where = (
+            {name: options[name] for name in names if name in options}
+            for names in (("task", "confidence", "decode"), ("device", "threads", "memory"))
+        )
+        if stream.count and ruins(table, model, stream, Rules(**reading), **where):
             raise CalibError(
                 f"{self._table_path} ruins {model.name}, so it may be for older weights. {_REPLACE}"
             )

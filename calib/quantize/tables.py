@@ -8,12 +8,12 @@ from calib.data.batch_stream import BatchStream
 from calib.errors import CalibError, option
 from calib.findings import Finding
 from calib.graph.model import Model
-from calib.graph.operators import Trait, has_trait
+from calib.graph.operators import Trait, has_trait, operator
 from calib.graph.patterns.attention import find_attention
 from calib.graph.patterns.fusion import fused_chains
 from calib.graph.patterns.head import after_layers, before_head
 from calib.graph.patterns.layers import find_layers
-from calib.graph.queries import name_of, operand, writes
+from calib.graph.queries import activation_inputs, downstream, name_of, operand, writes
 from calib.judge.panel import judged_tensors
 from calib.judge.rules import Rules
 from calib.quantize.bench import Bench, is_poor
@@ -40,6 +40,8 @@ from calib.table.header import DEFAULT_VERSION, ENTROPY2, make_header
 from calib.table.table import Table
 
 _SAMPLES_TO_CHECK = 32
+# An offset that widens a tensor's range by this factor costs it two bits.
+_DROWNING = 4
 
 
 @dataclass(frozen=True)
@@ -142,15 +144,15 @@ def layers_to_pin(model: Model, table: Table) -> list[str]:
     return names_to_pin(model, layers, place_as_cache(model, layers, table).float_layers)
 
 
-def ruins(table: Table, model: Model, stream: BatchStream, **where: Any) -> bool:
+def ruins(table: Table, model: Model, stream: BatchStream, rules: Rules, **where: Any) -> bool:
     """Whether a few samples show the table to be poor. Where they can show nothing, it is not."""
     device = choose_device(**where, workload=Workload(model, stream, passes=2, samples=_SAMPLES_TO_CHECK))
     few = Batches(device, model, stream, draw(stream.samples(), _SAMPLES_TO_CHECK), device.memory.samples)
     try:
-        target = Cache(_measurable(Reference(model, [few[0].feeds]), Rules()))
+        target = Cache(_measurable(Reference(model, [few[0].feeds]), rules))
     except CalibError:
         return False
-    (evaluation,) = Scorer(device, model, few, Rules()).evaluate(
+    (evaluation,) = Scorer(device, model, few, rules).evaluate(
         [simulated(target.model, target.start(table).plan)]
     )
     return is_poor(evaluation)
@@ -228,7 +230,22 @@ def _unfit(bench: Bench, target: Cache, *, quantize_head: bool) -> set[str]:
     # Past a head or a top-k, a small error swaps whole rows, and there is no layer left to speed up.
     if not quantize_head and set(before_head(graph)) != set(target.model.outputs):
         names |= tail
+    elif not quantize_head:
+        names |= _drowned_by_constants(target.model, statistics, tail)
     names |= {name for name, origin in target.origins.items() if origin in names}
     # Even an input needs no line if it has no values, as a decoder's first keys have none.
     empty = {name for name, each in statistics.histograms.items() if not (each.total or each.non_finite)}
     return (names - target.needed) | empty
+
+
+def _drowned_by_constants(model: Model, statistics: Statistics, tail: set[str]) -> set[str]:
+    """What follows the addition of anchors or a grid. Those pass for signal, so no SQNR shows what is rounded away."""
+    peaks = {name: histogram.peak for name, histogram in statistics.histograms.items()}
+    sums = [
+        node.outputs[0]
+        for node in model.ir.graph
+        if operator(node) in ("Add", "Sub")
+        and (name := name_of(node.outputs[0])) in tail
+        and peaks.get(name, 0) > _DROWNING * sum(peaks.get(name_of(each), 0) for each in activation_inputs(node))
+    ]
+    return set(map(name_of, downstream(model.ir.graph, sums)))

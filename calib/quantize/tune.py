@@ -128,9 +128,10 @@ def tune(
     with together():
         tuned, table = tuned and tuned.written(export), table and table.written(output)
     if sensitivity and job.stream.count:
-        tuned, table = (
-            (tuned.with_sensitivity(job), table) if tuned else (None, table and table.with_sensitivity(job))
-        )
+        if tuned:
+            tuned = tuned.with_sensitivity(job)
+        elif table:
+            table = table.with_sensitivity(job)
     # A table that was not asked for is only a by-product.
     wanted = [each for each in (tuned, table if output else None) if each]
     return tuning_result(bench, tuned, table, passed=all(each.passed for each in wanted))

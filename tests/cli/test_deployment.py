@@ -22,9 +22,8 @@ def convert(cli, images, tmp_path, monkeypatch):
 
 def test_a_tuned_model_keeps_its_gain_as_a_float_model_and_a_cache(convert, images):
     model = residual_net("m.onnx", gains=np.float32([40, 1, 0.1, 1, 9, 1, 1, 0.3]))
-    tuned = calib.tune(model, images)
-    tuned.model.write("q.onnx")
-    assert convert().code == 0
+    calib.tune(model, images, export="q.onnx", max_float=0)
+    assert convert("--max-float", 0).code == 0
 
     assert not load_model("f.onnx").has_qdq
     assert calib.lint("f.cache", model="f.onnx") == ()
@@ -42,7 +41,7 @@ def test_a_tuned_model_keeps_its_gain_as_a_float_model_and_a_cache(convert, imag
 
 def test_a_layer_that_was_left_in_float_stays_there(convert, net, table):
     calib.export(net, table, "q.onnx", exclude="second")
-    assert "'second' get no scale" in convert().err
+    assert "'second' get no scale" in convert("--max-float", 0).err
     assert table.keys() - calib.Table.read("f.cache").keys() == {"a"}
 
 

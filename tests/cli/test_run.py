@@ -25,9 +25,10 @@ def test_a_run_replaces_the_table_and_leaves_nothing_else(cli, here):
     (here / "t").write_text("TRT-8601-EntropyCalibration2\nimage: 1\n")
     flags = ("--trt-version", "8.6.1", "--algorithm", "minmax", "--exclude", "Clip", "--exclude", "head/*")
     result = cli(*RUN, "-o", "t", *flags, "--format", "json")
-    assert {"samples": 20, "tensors": 20, "input_ranges": {"image": [0, 1]}}.items() <= json.loads(
-        result.out
-    ).items()
+    found, table = json.loads(result.out), calib.Table.read("t")
+    assert (found["samples"], found["tensors"], found["input_ranges"]) == (20, len(table), {"image": [0, 1]})
+    assert 15 < len(table) <= 20
+    assert not [name for name in table if name.startswith("head/")]
     assert (here / "t").read_text().startswith("TRT-8601-MinMaxCalibration\nimage: 3c010204\n")
     assert [path.name for path in here.iterdir()] == ["t"]
     assert "Only 20 samples" in result.err

@@ -10,6 +10,7 @@ import pytest
 import calib
 from calib.stats.methods.method import METHODS
 from tests.graphs import residual_net, weights
+from tests.judge.painted import detector, paint
 from tests.quantize import ruinous
 from tests.support import gaussian, save_model
 
@@ -52,6 +53,14 @@ def test_even_three_samples_show_which_line_ruins_a_table():
     model, samples = ruinous.weak_channel("m.onnx")
     result = calib.calibrate(model, samples(3, 1), task="none")
     assert (result.passed, "a" in result.table) == (True, False)
+
+
+@pytest.mark.filterwarnings("ignore::calib.CalibWarning")
+def test_a_labelled_dataset_is_measured_on_all_of_its_samples(tmp_path):
+    paint(tmp_path / "set", 12)
+    (tmp_path / "data.yaml").write_text("train: set/images\nnames: [red, green, blue]\n")
+    figures = calib.calibrate(detector("m.onnx"), calib.BatchStream("data.yaml", preprocess="unit")).to_dict()
+    assert (figures["measured"]["samples"], figures["samples_held_out"]) == (9, 3)
 
 
 def test_a_fixed_batch_that_the_samples_do_not_fill(images):

@@ -234,3 +234,13 @@ def test_a_build_that_never_calibrated_is_pointed_out(trt10, read, caplog):
     with calib.Int8EntropyCalibrator([X]).tensorrt():
         pass
     assert "TensorRT asked for no batch" in caplog.text
+
+
+@pytest.mark.parametrize(("missing", "is_told"), [((), False), (("a",), True)])
+def test_a_served_table_with_float_layers_asks_for_fp16(
+    trt10, net, table, tmp_path, caplog, missing, is_told
+):
+    calib.Table({name: scale for name, scale in table.items() if name not in missing}).write(tmp_path / "t")
+    calib.Int8EntropyCalibrator(table_path=tmp_path / "t").tensorrt(net)
+    assert ("'first', 'second'. Set BuilderFlag.FP16" in caplog.text) == is_told
+    assert ("FP16" in caplog.text) == is_told

@@ -9,6 +9,10 @@ import calib
 from calib.graph.load import load_model
 from calib.quantize.parser_lines import requirements_of, with_parser_lines
 from calib.runtime.tensorrt.network import parsed
+
+
+from calib.quantize.parser_lines import with_parser_lines
+from calib.runtime.tensorrt.network import network_layers_to_pin, parsed
 from tests.support import gaussian, save_model
 
 SCALES = {"x": 1, "a": 2, "r": 3, "flat": 3, "y": 4}
@@ -75,3 +79,9 @@ def test_trtexec_gets_a_qdq_model_in_place_of_a_table_that_lacks_the_lines(insta
     findings = calib.lint(tmp_path / "e.onnx", trt_version="8.6")
     assert not {"float-layer", "unsupported"} & {each.rule for each in findings}
     assert "around 'first', 'second'" in cli(*words, "--useDLA", 0).err
+
+
+def test_a_parsed_network_shows_which_layers_a_table_leaves_in_float(rtx, net, table):
+    with parsed(rtx, net, "net") as (_, network):
+        assert network_layers_to_pin(network, table) == []
+        assert network_layers_to_pin(network, table.keys() - {"a"}) == ["second"]
