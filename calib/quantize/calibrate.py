@@ -134,9 +134,8 @@ def calibrate(
         passes=1 if rule.method else _PASSES,
         **where,
     )
-    excluded_lines(
-        rule.exclude, outline(job.model.ir.graph, job.model.activations)
-    )  # Refuses a wrong pattern.
+    # A wrong pattern is refused now, and not after the pass.
+    excluded_lines(rule.exclude, outline(job.model.ir.graph, job.model.activations))
     deployment.check(job)
 
     if from_stats is None:

@@ -21,6 +21,7 @@ from calib.stats.counting.collect import collect
 from calib.stats.counting.collection import Kept
 from calib.stats.merge import warn_if_incomplete
 from calib.stats.statistics import Statistics, as_statistics
+from calib.usercode import are_alike
 
 STATISTICS_STAGE = "statistics"
 
@@ -78,7 +79,7 @@ class Job:
             raise CalibError(
                 f"The statistics are of another model than {self.model.name}, or other weights. {remedy}"
             )
-        if provenance.preprocessing != self.stream.preprocessing:
+        if not are_alike(provenance.preprocessing, self.stream.preprocessing):
             raise CalibError(
                 f"The statistics were made with the preprocessing '{provenance.preprocessing}', but this run's is "
                 f"'{self.stream.preprocessing}'. {remedy}"

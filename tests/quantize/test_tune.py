@@ -19,7 +19,7 @@ def uneven(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tuned(uneven, images):
-    return calib.tune(uneven, images)
+    return calib.tune(uneven, images, max_float=0)
 
 
 def test_it_beats_every_plain_method_on_unseen_samples(uneven, images, tuned):
@@ -52,13 +52,13 @@ def test_the_json_keeps_the_keys_that_programs_read(tuned):
 
 
 def test_threads_do_not_change_the_result(uneven, images, tuned):
-    assert calib.tune(uneven, images, threads=3).model.to_proto() == tuned.model.to_proto()
+    assert calib.tune(uneven, images, max_float=0, threads=3).model.to_proto() == tuned.model.to_proto()
 
 
 def test_held_out_samples_are_never_fitted_to(net, images, tmp_path):
     """Two of them change places, which leaves the statistics as they were. A swap with another changes the fit."""
     judged = []
-    options = {"export": tmp_path / "q.onnx", "task": "none"}
+    options = {"export": tmp_path / "q.onnx", "task": "none", "max_float": 0}
     first = calib.tune(net, images, metric=lambda _, sample: judged.append(sample.index) or 0, **options)
     held_out = list(dict.fromkeys(reversed(judged)))[: first.to_dict()["samples_held_out"]]
     assert first.to_frame().kept["weights"]
