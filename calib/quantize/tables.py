@@ -18,7 +18,7 @@ from calib.judge.panel import judged_tensors
 from calib.judge.rules import Rules
 from calib.quantize.bench import Bench, is_poor
 from calib.quantize.float_model import Stripped
-from calib.quantize.parser_lines import completed
+from calib.quantize.parser_lines import completed, requirements_of
 from calib.quantize.plan.cache import place_as_cache
 from calib.quantize.plan.write_qdq import simulated
 from calib.quantize.prepare import prepare
@@ -190,7 +190,7 @@ def _judged(bench: Bench, target: Cache, table: Table, name: str, found: Found |
         "cache",
         evaluation=bench.evaluate(simulated(target.model, plan), found),
         layers=layer_rows(target.model, plan, plan.float_layers, costs),
-        tensorrt=_how_to_build(target.model, table),
+        tensorrt=_how_to_build(bench.job.model, table),
         speed=costs.forecast(plan) if plan.quantized_layers else None,
     )
     if found is None:
@@ -203,11 +203,11 @@ def _judged(bench: Bench, target: Cache, table: Table, name: str, found: Found |
     return bench.judged(table, outcome, remedy, found, is_plain=found is None)
 
 
-def _how_to_build(model: Model | None, table: Table) -> str:
-    use = "It is for TensorRT 8 to 10 and DLA."
-    if model and layers_to_pin(model, table):
-        return f"{use} Build it with FP16 enabled for its float layers, as `calib build` does."
-    return use
+def _how_to_build(model: Model | None, table: Table) -> str | None:
+    if model is None:
+        return None
+    fp16 = " Build it with FP16 enabled for its float layers, as `calib build` does."
+    return requirements_of(table, model) + (fp16 if layers_to_pin(model, table) else "")
 
 
 def _unfit(bench: Bench, target: Cache, *, quantize_head: bool) -> set[str]:
@@ -246,6 +246,7 @@ def _drowned_by_constants(model: Model, statistics: Statistics, tail: set[str]) 
         for node in model.ir.graph
         if operator(node) in ("Add", "Sub")
         and (name := name_of(node.outputs[0])) in tail
-        and peaks.get(name, 0) > _DROWNING * sum(peaks.get(name_of(each), 0) for each in activation_inputs(node))
+        and peaks.get(name, 0)
+        > _DROWNING * sum(peaks.get(name_of(each), 0) for each in activation_inputs(node))
     ]
     return set(map(name_of, downstream(model.ir.graph, sums)))

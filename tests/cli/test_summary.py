@@ -50,7 +50,7 @@ def test_the_json_has_the_verdict_and_what_was_measured(cli):
 
 def test_a_named_method_is_said_to_be_unmeasured(cli):
     printed = cli(*RUN, "--method", "minmax").out
-    assert ("was not measured" in printed, "TensorRT 8 to 10" in printed) == (True, True)
+    assert ("was not measured" in printed, "It is for TensorRT 10.3" in printed) == (True, True)
     result = json.loads(cli(*RUN, "--percentile", 99, "--format", "json").out)
     assert (result["method"], result["measured"], result["verdict"]) == ("percentile", None, None)
 

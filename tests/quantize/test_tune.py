@@ -61,7 +61,7 @@ def test_held_out_samples_are_never_fitted_to(net, images, tmp_path):
     options = {"export": tmp_path / "q.onnx", "task": "none", "max_float": 0}
     first = calib.tune(net, images, metric=lambda _, sample: judged.append(sample.index) or 0, **options)
     held_out = list(dict.fromkeys(reversed(judged)))[: first.to_dict()["samples_held_out"]]
-    assert first.to_frame().kept["weights"]
+    assert np.any(first.to_frame().kept["weights"])
     other = next(index for index in range(len(images)) if index not in judged)
 
     def with_swapped(*pair):
@@ -223,10 +223,9 @@ def test_clipping_what_one_sample_holds_does_not_pass_for_a_gain(tmp_path, posit
     )
     x = gaussian(20, 2048)
     x[position, 0] = 100
-    result = calib.tune(path, x, export=tmp_path / "q.onnx", max_float=0)
-    plain = calib.export(path, calib.collect(path, x).table("mse"))
-    exact, ours, safe = (run(each, x=x)["y"] for each in (path, result.model, plain))
-    assert sqnr(exact, ours) > sqnr(exact, safe) - 1, result.to_frame()
+    calib.tune(path, x, export=tmp_path / "q.onnx", max_float=0)
+    assert calib.collect(path, x).table("percentile")["x"] < 10 / 127
+    assert calib.Table.read(tmp_path / "q.onnx")["x"] > 50 / 127
 
 
 def test_a_model_with_no_fp8_kernel_is_pointed_to_int8(tmp_path):

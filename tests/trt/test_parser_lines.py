@@ -8,10 +8,6 @@ import pytest
 import calib
 from calib.graph.load import load_model
 from calib.quantize.parser_lines import requirements_of, with_parser_lines
-from calib.runtime.tensorrt.network import parsed
-
-
-from calib.quantize.parser_lines import with_parser_lines
 from calib.runtime.tensorrt.network import network_layers_to_pin, parsed
 from tests.support import gaussian, save_model
 
