@@ -51,7 +51,9 @@ def export(
         calib.export("model.onnx", "model.cache", "model.int8.onnx", fp16=True)
     """
     original, table, format = load_model(model), as_table(table), number_format(precision)
-    check_outputs([(path, QUANTIZED_MODEL)], inputs=[original.path, origin_of(table).source])
+    check_outputs(
+        [(path, QUANTIZED_MODEL)], inputs=[original.path, *original.weight_files, origin_of(table).source]
+    )
     require_fit(original, table)
     reference = Reference.on_generated_inputs(original, table)
     prepared = prepare(reference, format, fp16=fp16)

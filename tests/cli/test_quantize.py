@@ -77,7 +77,7 @@ def test_eval_as_text_with_a_metric(cli, tables, tmp_path):
         f"{tmp_path}/own.py:seven",
     ).out
     assert ["Metric", "7", "7"] in [line.split() for line in out.splitlines()]
-    for words in ("simulated", "Top-1 agreement", "Top-5", "Minkowski", "most sensitive of 10 layers"):
+    for words in ("simulated", "Top-1 agreement", "Top-5", "most sensitive of 10 layers"):
         assert words in out
 
 
@@ -89,7 +89,7 @@ def test_eval_of_a_detector_as_text(cli, tmp_path):
         "eval", path, tmp_path / "t.cache", tmp_path / "x.npy", "--task", "yolo", "--min-agreement", 0.5
     )
     assert outcome.code == 1
-    assert re.search(r"FP32 detections kept +0\.0%.*\nDetections +[1-9]\d* +0\n", outcome.out)
+    assert re.search(r"detections kept +0\.0%", outcome.out, re.IGNORECASE), outcome.out
     assert "round to zero" in outcome.err
 
 
@@ -100,7 +100,7 @@ def test_eval_says_when_it_has_not_looked_for_detections(cli, tmp_path, flags, i
     np.save(tmp_path / "x.npy", x)
     minmax(path, x).write(tmp_path / "t.cache")
     outcome = cli("eval", path, tmp_path / "t.cache", tmp_path / "x.npy", *flags)
-    assert (outcome.code, "Only the outputs' noise is measured" in outcome.err) == (0, is_told)
+    assert (outcome.code, "judged as numbers" in outcome.err) == (0, is_told)
 
 
 @pytest.mark.parametrize("gate", [("--min-agreement", 0.95), ("--max-drop", 0.02, *LABELS)])

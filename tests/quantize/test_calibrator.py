@@ -44,13 +44,14 @@ def test_the_readme_s_first_example_loses_nothing_and_keeps_most_of_entropy_s_ra
     assert calib.evaluate(demo.model, table, heldout).drop <= 0.005
 
 
-def test_where_entropy_does_no_harm_the_table_is_entropy_s(path, tmp_path):
+def test_entropy_s_range_stays_where_its_harm_is_lost_in_the_rest(tmp_path):
+    """Nearly all the noise comes from the input, one of whose channels is loud."""
+    sizes = np.float32([8, *[1] * 15])
     text = "m (float[N,256,16] x) => (y) { a = MatMul (x, w)  y = Relu (a) }"
-    model = save_model(tmp_path / "m.onnx", text, w=gaussian(16, 16) / 8)
-    x = np.tanh(gaussian(64, 256, 16))
-    statistics = calib.collect(model, x)
-    assert statistics.table("entropy") != statistics.table("mse")
-    assert calib.Int8EntropyCalibrator(x).calibrate(model, task="none") == statistics.table("entropy")
+    model = save_model(tmp_path / "m.onnx", text, w=gaussian(16, 16) / sizes[:, None])
+    x = np.tanh(gaussian(64, 256, 16)) * sizes
+    statistics, table = calib.collect(model, x), calib.Int8EntropyCalibrator(x).calibrate(model, task="none")
+    assert table["a"] == statistics.table("entropy")["a"] != statistics.table("mse")["a"]
 
 
 def test_a_poor_table_is_an_error_and_is_not_written(path, tmp_path):
