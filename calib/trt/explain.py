@@ -226,6 +226,8 @@ def explain_engine(
         names = set() if model is None else {layer.name for layer in explanation.layers}
         explanation = replace(explanation, comparison=compare(kernels, baseline, names))
         _check_same_work(kernels, baseline, baseline_layer_info)
+        _check_timed(kernels, profile)
+        _check_timed(baseline, baseline_profile)
     if report is not None:
         explanation.write_report(report)
     return explanation
@@ -269,6 +271,14 @@ def _check_same_work(kernels: Sequence[Kernel], baseline: Sequence[Kernel], sour
                 f"{source} has {theirs / ours:.3g} times the engine's multiply-adds, so the speed-up means little. "
                 "Build both from one model, with the same shapes."
             )
+
+
+def _check_timed(kernels: Sequence[Kernel], profile: PathLike | None) -> None:
+    if untimed := [each.name for each in kernels if each.role in WEIGHTED_ROLES and each.ms is None]:
+        warn(
+            f"{profile} has no time for {some(untimed, 3)}, which the speed-up therefore leaves out. "
+            "Export the layers and the profile from the same engine."
+        )
 
 
 def _multiply_adds_in(layers: Sequence[LayerCost]) -> int:

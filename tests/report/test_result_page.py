@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 
 import calib
 from calib.findings import Findings
-from calib.quantize.result import Outcome, Result
+from calib.quantize.result import Outcome, Result, StepRow
 from calib.stats.checks import check
 from tests.audit.made_statistics import statistics_of
 from tests.judge.painted import BLIND, FINE, detector, paint
@@ -79,6 +80,21 @@ def test_each_candidate_has_its_own_verdict_gates_and_figures(report):
     check_fits_a_phone(page)
     assert page.locator("#figures table").bounding_box()["width"] <= 390
     check_prints(page)
+
+
+def test_three_candidates_and_their_steps_fit_a_phone(visit, tmp_path):
+    demo = calib.demo()
+    images = calib.BatchStream(demo.heldout, 50, 1, preprocess=demo.preprocess, labels=demo.heldout_labels)
+    table = calib.collect(demo.model, images).table("minmax")
+    result = calib.evaluate(
+        demo.model, dict.fromkeys(("entropy.cache", "minmax.cache", "q.onnx"), table), images
+    )
+    steps = [StepRow("mse", 30, 0.1, True, samples=48), StepRow("entropy", 8, 4, False, samples=16)]
+    calib.write_report("r.html", replace(result, steps=steps))
+    page = visit(tmp_path / "r.html")
+    assert column(page, "steps", "samples") == ["48", "16"]
+    check_fits_a_phone(page)
+    assert page.locator("#figures .scroll").evaluate("(each) => each.scrollWidth <= each.clientWidth")
 
 
 def test_a_lost_box_lies_on_its_object_is_named_and_can_be_enlarged(report):

@@ -72,6 +72,23 @@ def test_a_faster_engine_draws_no_finding_whatever_the_noise(tmp_path):
     assert (engine.comparison.speedup, engine.findings) == (pytest.approx(0.21 / 0.121), [])
 
 
+def test_a_layer_without_a_time_does_not_pass_for_a_gain(tmp_path):
+    layers, profile = export(tmp_path, "fp16", *BASELINE)
+    ours = export(tmp_path, "int8", *ENGINE)
+    ours[1].write_text(
+        json.dumps([each for each in json.loads(ours[1].read_text()) if each["averageMs"] != 0.2])
+    )
+    with pytest.warns(calib.CalibWarning, match="no time for 'stem"):
+        calib.explain_engine(*ours, baseline_layer_info=layers, baseline_profile=profile)
+
+
+def test_advice_is_never_to_allow_fp16_where_it_is_in_use(tmp_path):
+    others = [(entry(f"Softmax_{n}", "SoftMax", [FP32], FP32), 0.1) for n in range(4)]
+    for kernels, is_advised in ((others, True), (BASELINE + others, False)):
+        findings = calib.explain_engine(*export(tmp_path, "e", *kernels)).findings
+        assert ["Build with" in each.remedy for each in findings if each.rule == "fp32-rest"] == [is_advised]
+
+
 def test_merged_layers_are_compared_together_and_their_patterns_work(cli, tmp_path):
     text = """g (float[1, 16, 8, 8] x) => (float[1, 16, 8, 8] y) {
         ["left[0]"] a = Conv(x, w)  ["right one"] b = Conv(x, w)  c = Add(a, b)  [last] y = Conv(c, w) }"""
