@@ -32,6 +32,7 @@ def table_result(
     """`method` made the table if no search did, and `files` are those that were written, by their keys in JSON."""
     table, found, provenance = product.content, product.found, statistics.provenance
     findings = _told(product, check(statistics, table))
+    stream = job.stream if job else None
     written = {kind: str(path) for kind, path in files.items() if path}
     tensors, samples = counted(len(table), "tensor"), counted(provenance.samples, "sample")
     return Result(
@@ -53,13 +54,13 @@ def table_result(
             "samples_held_out": product.held_out,
             "header": table.header,
             "files": written,
-            **_common_facts(statistics, findings, job and job.stream),
+            **_common_facts(statistics, findings, stream),
         },
         rows=[
             ("Calibrated", f"{tensors} of {provenance.model} on {samples}"),
             ("Method", _in_words(found) if found else str(method)),
             ("Header", table.header),
-            *_data_rows(statistics, job and job.stream),
+            *_data_rows(statistics, stream),
         ],
     )
 

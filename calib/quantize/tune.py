@@ -122,7 +122,7 @@ def tune(
         tuned = _quantized(bench, format, patterns, _float16_wanted(fp16, format, release), name)
     elif wants_model:
         tuned = _float16(bench, name)
-    table = rule and make_table(bench, rule, str(output or "The table"))
+    table = make_table(bench, rule, str(output or "The table")) if rule else None
     if tuned and table:
         table = _beside_a_model(table, is_wanted=output is not None)
     with together():

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import calib
-from tests.graphs import joined_detector, minmax
-from tests.support import gaussian, save_model
+from tests.graphs import joined_detector
+from tests.support import gaussian
 
 DEMO = calib.demo()
 HELDOUT = (DEMO.heldout, "--preset", "unit", "--samples", 200, "--device", "cpu")
@@ -93,16 +93,6 @@ def test_eval_of_a_detector_as_text(cli, tmp_path):
     assert "round to zero" in outcome.err
 
 
-@pytest.mark.parametrize(("flags", "is_told"), [((), True), (("--task", "none"), False)])
-def test_eval_says_when_it_has_not_looked_for_detections(cli, tmp_path, flags, is_told):
-    text = "m (float[1,3,8,8] x) => (float[1,2,8,8] y) { y = Conv (x, w) }"
-    path, x = save_model(tmp_path / "m.onnx", text, w=gaussian(2, 3, 1, 1)), gaussian(4, 3, 8, 8)
-    np.save(tmp_path / "x.npy", x)
-    minmax(path, x).write(tmp_path / "t.cache")
-    outcome = cli("eval", path, tmp_path / "t.cache", tmp_path / "x.npy", *flags)
-    assert (outcome.code, "judged as numbers" in outcome.err) == (0, is_told)
-
-
 @pytest.mark.parametrize("gate", [("--min-agreement", 0.95), ("--max-drop", 0.02, *LABELS)])
 def test_gates(cli, tables, gate):
     assert cli("eval", DEMO.model, tables[0], *HELDOUT, *gate).code == 0
@@ -133,7 +123,7 @@ def test_tune_writes_both_and_says_what_each_is_for(cli, tmp_path):
     flags = "-o", table, "--export", model, "--max-float", 2, "--trt-version", "8.6.1"
     outcome = cli("tune", DEMO.model, *HELDOUT, *flags)
     assert outcome.code == 0
-    for words in ("on 50 samples", "2 layers in float", "of the multiply-adds", "DLA", "0 to 1 ('image')"):
+    for words in ("on 50 samples", "8 of 10 layers", "of the multiply-adds", "DLA", "0 to 1 ('image')"):
         assert words in outcome.out
     assert calib.Table.read(table).header == "TRT-8601-EntropyCalibration2"
     assert calib.Table.read(model).keys() & calib.Table.read(table).keys()

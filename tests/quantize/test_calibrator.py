@@ -46,7 +46,7 @@ def test_the_readme_s_first_example_loses_nothing_and_keeps_most_of_entropy_s_ra
 
 def test_entropy_s_range_stays_where_its_harm_is_lost_in_the_rest(tmp_path):
     """Nearly all the noise comes from the input, one of whose channels is loud."""
-    sizes = np.float32([8, *[1] * 15])
+    sizes = np.float32([14, *[1] * 15])
     text = "m (float[N,256,16] x) => (y) { a = MatMul (x, w)  y = Relu (a) }"
     model = save_model(tmp_path / "m.onnx", text, w=gaussian(16, 16) / sizes[:, None])
     x = np.tanh(gaussian(64, 256, 16)) * sizes
