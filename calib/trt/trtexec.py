@@ -137,7 +137,8 @@ def _baseline_plan(plan: BuildPlan, baseline: PathLike | None) -> BuildPlan | No
     if not plan.settings.int8:
         return None
     source = plan.model if plan.table is not None else _source_of(plan.model)
-    if (result := source and _in_fp16(plan, source)) is None:
+    result = None if source is None else _in_fp16(plan, source)
+    if result is None:
         notify(f"For an FP16 engine to compare with, give {option('baseline')} {wanted}.", expected=True)
     return result
 

@@ -209,6 +209,7 @@ def test_a_shape_input_takes_its_values_from_the_flags(rtx, build):
     assert "--optShapes=size:1x16x12x12 --maxShapes=size:1x16x20x20" in build(*flags, "--print-command").out
 
 
+@pytest.mark.filterwarnings("error::calib.CalibWarning")
 def test_python_builds_and_explains_as_the_command_does(rtx, build, files):
     table = calib.Table.read("m.cache")
     engine = calib.build("m.onnx", table, output="p.engine", arch="sm_89", shapes="2x16x8x8", report="p.html")

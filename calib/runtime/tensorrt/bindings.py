@@ -63,6 +63,10 @@ def import_tensorrt(purpose: str, *, rtx: bool | None = None) -> Any:
     raise CalibError(f"{purpose} needs {wanted}, which is not installed. {advice}")
 
 
+# TensorRT-RTX says so of every convolution whose scales are float16.
+_HARMLESS = ("Converting conv activation scales to fp32.", "Converting conv weight scales to fp32.")
+
+
 @dataclass
 class Transcript:
     errors: list[str] = field(default_factory=list)
@@ -88,7 +92,7 @@ def logger_for(trt: Any) -> Any:
                 TENSORRT_LOG.debug("%s", line)
             if severity.name.endswith("ERROR"):
                 self.transcript.errors.append(message)
-            elif severity.name == "WARNING":
+            elif severity.name == "WARNING" and not message.rstrip().endswith(_HARMLESS):
                 self.transcript.warnings.append(message)
             elif message.startswith(("Layers:", "Engine Layer Information:")):
                 self.transcript.layers = message
