@@ -93,10 +93,10 @@ def pace_once_started(path: Path, listing: Path) -> float:
     model = load_model(path)
     stream = calib.BatchStream(listing, preprocess="imagenet").for_inputs(model.inputs)
     counter = counter_on(
-        choose_device("cuda"), CountingJob(model, derivations_for(model).measured, stream.feeder)
+        choose_device("cuda"), CountingJob(model, derivations_for(model).measured, stream.data.feeder)
     )
     moments: list[tuple[float, int]] = []
-    tally = counter.count(stream.samples(), lambda done: moments.append((time.perf_counter(), done)))
+    tally = counter.count(stream.data.samples(), lambda done: moments.append((time.perf_counter(), done)))
     started, first_batch = moments[0]
     return (tally.samples - first_batch) / (time.perf_counter() - started)
 

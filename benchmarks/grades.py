@@ -47,8 +47,8 @@ class Subject:
     def evaluations(self) -> Iterator[tuple[str, Evaluation, list[Evaluation]]]:
         """For each table, on all the samples and on each few of them."""
         model = load_model(self.path)
-        stream, rules = labelled(model, self.validation, self.labels, Rules())
-        batches, name = [batches_of(stream, [each], 1)[0] for each in stream.samples()], model.outputs[0]
+        dataset, rules = labelled(model, self.validation.data, self.labels, Rules())
+        batches, name = [batches_of(dataset, [each], 1)[0] for each in dataset.samples()], model.outputs[0]
 
         def outputs(table: str) -> np.ndarray:
             if not (file := self.kept / f"{self.path.stem}.{table}.npy").exists():

@@ -36,7 +36,8 @@ def inputs_of(name: str, each: Subject, folder: Path) -> Words:
         return (tokenized(each.model, sentences()[:SAMPLES], path),)
     if name not in DETECTORS:
         return IMAGES, *each.reading
-    stream = calib.BatchStream(COCO, preprocess=DETECTORS[name], samples=SAMPLES).validation()
+    coco = calib.BatchStream(COCO, preprocess=DETECTORS[name], samples=SAMPLES)
+    stream = calib.BatchStream.over(coco.data.validation())
     np.savez(path, **{load_model(each.model).inputs[0].name: np.concatenate(list(stream))})
     return (path,)
 

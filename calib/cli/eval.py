@@ -59,7 +59,8 @@ def command(
 
     stream, models = source.open(data), [quantized, *(compare or [])]
     check_outputs(
-        [(report, REPORT)], inputs=chain([model], models, scoring.files, stream.validation().source.files)
+        [(report, REPORT)],
+        inputs=chain([model], models, scoring.files, stream.data.validation().source.files),
     )
     result = evaluate(
         model,

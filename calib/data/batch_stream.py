@@ -1,15 +1,15 @@
 """`BatchStream`, a cursor that reads a `Dataset` in batches."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
-from calib.data.batching import Skip, decoded, stacked
+from calib.data.batching import decoded, stacked
 from calib.data.dataset import Dataset
 from calib.data.feeder import Decoded, Feeder
 from calib.data.labels import GivenLabels
@@ -17,13 +17,9 @@ from calib.data.preprocess import PreprocessLike, as_preprocess
 from calib.data.sample import Label, Sample, Source
 from calib.data.sheet import Columns
 from calib.data.sources import Data, open_source
-from calib.data.yolo_dataset import YoloDataset
 from calib.errors import CalibError, option, warn
 from calib.files import PathLike
 from calib.graph.inputs import Feeds, InputSpec
-
-if TYPE_CHECKING:
-    from calib.graph.model import Model
 
 Arrays = NDArray[Any] | Feeds
 
@@ -140,7 +136,7 @@ class BatchStream:
         if feeds is None and (entry := next(self._decoded(), None)):
             self._held, feeds = entry, entry.feeds
         if feeds is None:
-            raise CalibError(f"{self.source.name} has no samples left to take dims from. Call reset().")
+            raise CalibError(f"{self._data.source.name} has no samples left to take dims from. Call reset().")
         return (self.batch_size, *next(iter(feeds.values())).shape[1:])
 
     def reset(self, first_batch: int = 0) -> None:
@@ -148,7 +144,7 @@ class BatchStream:
         _check_counts(0, first_batch=first_batch)
         self.first_batch, self.batches_read = first_batch, 0
         self._batch_labels: list[Label] = []
-        self.skipped = list(self.source.skipped)
+        self.skipped = list(self._data.source.skipped)
         self._source_skips = len(self.skipped)
         self._batch: Feeds | None = None
         self._held = None
@@ -160,8 +156,8 @@ class BatchStream:
             return False
         rows = list(islice(self._decoded(), self.batch_size))
         # A pipe or a dataset's split finds its bad samples only once it is read.
-        self.skipped += self.source.skipped[self._source_skips :]
-        self._source_skips = len(self.source.skipped)
+        self.skipped += self._data.source.skipped[self._source_skips :]
+        self._source_skips = len(self._data.source.skipped)
         if not rows:
             return False
         self._batch = stacked(rows).feeds
@@ -186,75 +182,11 @@ class BatchStream:
             yield self.batch
 
     def __repr__(self) -> str:
-        return f"<BatchStream of {self.source.name}, in batches of {self.batch_size}>"
+        return f"<BatchStream of {self._data.source.name}, in batches of {self.batch_size}>"
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "BatchStream":
+        """A new stream, whose batches have the size, layout and type that `inputs` call for."""
         return BatchStream.over(self.data.for_inputs(inputs))
-
-    def for_model(self, model: "Model") -> "BatchStream":
-        return BatchStream.over(self.data.for_model(model))
-
-    def with_labels(self, labels: PathLike | Sequence[Label]) -> "BatchStream":
-        return BatchStream.over(self.data.with_labels(labels))
-
-    def validation(self) -> "BatchStream":
-        data = self.data.validation()
-        return self if data.source is self.source else BatchStream.over(data)
-
-    def samples(self, *, one_shape: bool = False) -> Iterator[Sample]:
-        return self.data.samples(one_shape=one_shape)
-
-    def at(self, positions: Iterable[int]) -> list[Sample]:
-        return self.data.at(positions)
-
-    @property
-    def source(self) -> Source:
-        return self._data.source
-
-    @property
-    def feeder(self) -> Feeder:
-        return self._data.feeder
-
-    @property
-    def preprocessing(self) -> str:
-        return self._data.preprocessing
-
-    @property
-    def count(self) -> int | None:
-        return self.data.count
-
-    @property
-    def selection(self) -> tuple[int | None, int, int | None]:
-        return self.data.selection
-
-    @property
-    def shard(self) -> tuple[int, int]:
-        return self._data.shard
-
-    @property
-    def pass_size(self) -> int:
-        return self._data.pass_size
-
-    @property
-    def stated_batch_size(self) -> int | None:
-        return self._data.stated_batch_size
-
-    @property
-    def has_given_labels(self) -> bool:
-        return self._data.has_given_labels
-
-    @property
-    def skip_bad(self) -> bool:
-        return self._data.skip_bad
-
-    @property
-    def dataset(self) -> YoloDataset | None:
-        return self._data.yolo
-
-    @property
-    def on_bad_sample(self) -> Skip | None:
-        """The `skip` for `decoded` and `attempted`, which warns. None unless bad samples are to be skipped."""
-        return self._skip if self.skip_bad else None
 
     def _start(self, data: Dataset) -> None:
         self._data, self.max_batches = data, data.max_batches
@@ -266,19 +198,24 @@ class BatchStream:
             yield held
         if self._cursor is None:
             self._data.check_label_count()
-            if self.source.has_images:
-                self.feeder.check()
+            if self._data.source.has_images:
+                self._data.feeder.check()
             # `next` counts the batches, so that skipped ones do not. Shards must divide one and the same window.
-            data = self.data if self.shard[1] > 1 else replace(self.data, max_batches=None)
+            data = self.data if self._data.shard[1] > 1 else replace(self.data, max_batches=None)
             self._cursor = data.samples(one_shape=self.batch_size > 1)
-        yield from decoded(self._cursor, self.feeder, self.on_bad_sample)
+        yield from decoded(self._cursor, self._data.feeder, self._skip if self._data.skip_bad else None)
 
     def _skip(self, error: CalibError) -> None:
         self.skipped.append(str(error))
         warn(f"Skipped a sample: {error}")
 
 
-def as_stream(data: BatchStream | Data) -> BatchStream:
+DataLike = BatchStream | Dataset | Data
+
+
+def as_stream(data: DataLike) -> BatchStream:
+    if isinstance(data, Dataset):
+        return BatchStream.over(data)
     return data if isinstance(data, BatchStream) else BatchStream(data)
 
 

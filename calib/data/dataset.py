@@ -1,18 +1,19 @@
 """`Dataset`: which samples to use, with their labels and the way to make a model's inputs of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import islice
 from typing import TYPE_CHECKING
 
+from calib.data.batching import Skip
 from calib.data.feeder import Feeder
 from calib.data.labels import FolderLabels, GivenLabels
 from calib.data.listing import Files
 from calib.data.sample import Label, Sample, Source
 from calib.data.sheet import UNNAMED, Columns
 from calib.data.yolo_dataset import Split, YoloDataset
-from calib.errors import CalibError
+from calib.errors import CalibError, warn
 from calib.files import PathLike
 from calib.graph.inputs import InputSpec
 from calib.usercode import describe_function
@@ -40,6 +41,7 @@ class Dataset:
     max_batches: int | None = None
     shard: tuple[int, int] = (0, 1)
     pass_size: int = 1
+    _unusable: list[str] = field(default_factory=list, init=False)
 
     @property
     def batch_size(self) -> int:
@@ -76,9 +78,14 @@ class Dataset:
         return self.source.dataset if isinstance(self.source, Split) else None
 
     @property
-    def has_given_labels(self) -> bool:
-        """Whether the user asked for the labels. Those that merely came with the data must never stop a run."""
-        return isinstance(self.labels, GivenLabels) or self.columns.label is not None
+    def skipped(self) -> list[str]:
+        """What was wrong with each sample that could not be listed, or that was passed to `on_bad_sample`."""
+        return [*self.source.skipped, *self._unusable]
+
+    @property
+    def on_bad_sample(self) -> Skip | None:
+        """The `skip` for `decoded` and `attempted`, which warns. None unless bad samples are to be skipped."""
+        return self._skip if self.skip_bad else None
 
     def samples(self, *, one_shape: bool = False) -> Iterator[Sample]:
         """The samples, undecoded, each with its `index`, `position` and label."""
@@ -92,14 +99,6 @@ class Dataset:
             if index // self.pass_size % shards == shard:
                 label = self.labels.of(found.name, position) if self.labels else found.label
                 yield Sample(found.name, found.load, label, index, position, found.digest)
-
-    def at(self, positions: Iterable[int]) -> list[Sample]:
-        """Those of `samples()` at these positions. A pipe or an iterable has none: it need not repeat itself."""
-        if not (wanted := set(positions)) or self.count is None:
-            return []
-        last = max(wanted)
-        passed = takewhile(lambda sample: sample.position <= last, self.samples())
-        return [sample for sample in passed if sample.position in wanted]
 
     def for_inputs(self, inputs: Sequence[InputSpec]) -> "Dataset":
         """The same samples, at the size, layout and type that `inputs` call for."""
@@ -142,3 +141,7 @@ class Dataset:
         """Called only where labels are needed, since calibration needs none."""
         if self.source.label_error and not self.labels:
             raise CalibError(self.source.label_error)
+
+    def _skip(self, error: CalibError) -> None:
+        self._unusable.append(str(error))
+        warn(f"Skipped a sample: {error}")

@@ -6,9 +6,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from calib.data.batch_stream import BatchStream, as_stream
+from calib.data.batch_stream import BatchStream, DataLike, as_stream
+from calib.data.dataset import Dataset
 from calib.data.preprocess import Preprocess
-from calib.data.sources import Data
 from calib.data.splitting import LABEL_KEYS
 from calib.errors import CalibError
 from calib.files import PathLike
@@ -20,19 +20,17 @@ from calib.graph.torch_module import TorchModule, export_module, is_module
 from calib.outputs import EXPORTED_MODEL, check_outputs
 
 
-def model_and_stream(
-    model: ModelLike, data: BatchStream | Data, plugins: Plugins = ()
-) -> tuple[Model, BatchStream]:
-    """The stream is not yet fitted to the model's inputs. Use it in place of `data`, which may be a generator."""
+def model_and_dataset(model: ModelLike, data: DataLike, plugins: Plugins = ()) -> tuple[Model, Dataset]:
+    """The dataset is not yet fitted to the model's inputs. Use it in place of `data`, which may be a generator."""
     if is_module(model):
         batch, data = _first_batch(data)
         model = to_proto(export_module(model, batch, LABEL_KEYS))
-    stream = as_stream(data)
-    return load_model(model, plugins), stream
+    dataset = as_stream(data).data
+    return load_model(model, plugins), dataset
 
 
 def to_onnx(
-    module: TorchModule, data: BatchStream | Data, path: PathLike, *, outputs: Sequence[str] | None = None
+    module: TorchModule, data: DataLike, path: PathLike, *, outputs: Sequence[str] | None = None
 ) -> Path:
     """Export a PyTorch module to the same float ONNX model that `collect` and `tune` make of it.
 
@@ -59,7 +57,7 @@ def to_onnx(
     return Path(path)
 
 
-def _first_batch(data: BatchStream | Data) -> tuple[Any, BatchStream | Data]:
+def _first_batch(data: DataLike) -> tuple[Any, DataLike]:
     """The first batch, and the data to use from now on, which still includes that batch."""
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
         return data, data
@@ -71,7 +69,7 @@ def _first_batch(data: BatchStream | Data) -> tuple[Any, BatchStream | Data]:
         if not isinstance(first, str | os.PathLike):
             return first, data
     stream = as_stream(data)
-    preprocess = stream.feeder.preprocess
+    preprocess = stream.data.feeder.preprocess
     if isinstance(preprocess, Preprocess) and (preprocess.resize == "fit" or not preprocess.size):
         raise CalibError(
             "A module is exported for one size of image, which the preprocessing does not give. State it, as in "

@@ -23,7 +23,7 @@ from calib.graph.queries import dimensions, label, reads
 from calib.graph.shapes import infer_shapes
 from calib.graph.torch_module import TorchModule, is_module
 
-# A module needs data to be exported with, so only `model_and_stream` takes one.
+# A module needs data to be exported with, so only `model_and_dataset` takes one.
 ModelLike = PathLike | onnx.ModelProto | Model | TorchModule
 # Stands in for a free dimension. It suits the strides of image models, and is a short sentence.
 _FREE_SIZE = 64

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from calib.data.batch_stream import BatchStream, as_stream
 from calib.data.configs.ultralytics import Stated
+from calib.data.dataset import Dataset
 from calib.data.sample import Label
-from calib.data.sources import Data
 from calib.data.yolo_dataset import YoloDataset
 from calib.errors import CalibError, did_you_mean, option
 from calib.files import PathLike
@@ -74,39 +73,33 @@ class Rules:
         return self.task == "auto" or self.task in DETECTION_TASKS
 
 
-def labelled(
-    model: Model, data: BatchStream | Data, labels: Labels | None, rules: Rules
-) -> tuple[BatchStream, Rules]:
-    """Class labels go to the stream. Boxes, masks, and what the files state go to the rules."""
-    stream = as_stream(data).for_model(model)
-    stated, dataset = Stated.read(model.ir.metadata_props), stream.dataset
-    names = (dataset and dataset.names) or (stated and stated.names) or _alphabet(model)
+def labelled(model: Model, dataset: Dataset, labels: Labels | None, rules: Rules) -> tuple[Dataset, Rules]:
+    """Class labels go to the dataset. Boxes, masks, and what the files state go to the rules."""
+    dataset = dataset.for_model(model)
+    stated, yolo = Stated.read(model.ir.metadata_props), dataset.yolo
+    names = (yolo and yolo.names) or (stated and stated.names) or _alphabet(model)
     rules = replace(rules, stated=stated, class_names=names)
-    keypoints = _keypoint_values(stated, dataset)
+    keypoints = _keypoint_values(stated, yolo)
     path = Path(labels) if isinstance(labels, str | os.PathLike) else None
     if path and path.is_dir() and not any(path.rglob("*.txt")) and any(path.rglob("*.png")):
-        return stream, replace(rules, mask_folder=path)
+        return dataset, replace(rules, mask_folder=path)
     if path and (path.is_dir() or path.suffix.lower() == ".json"):
         if not rules.may_detect:
             raise CalibError(
                 f"{path} holds labels for a detector. Set {option('task')} to detect, or give a file of classes."
             )
         boxes = YoloLabels(path, keypoints=keypoints) if path.is_dir() else CocoLabels(path)
-        return stream, replace(rules, box_labels=boxes)
+        return dataset, replace(rules, box_labels=boxes)
     if labels is not None:
         if rules.decode or rules.task in DETECTION_TASKS:
             raise CalibError(
                 f"{path or 'labels'}: a detector's labels are a folder with one YOLO text file per image, "
                 "or a COCO .json file. Check the path."
             )
-        return stream.with_labels(labels), rules
-    if (
-        dataset
-        and rules.may_detect
-        and any(dataset.label_file(each.name).is_file() for each in stream.samples())
-    ):
-        return stream, replace(rules, box_labels=YoloLabels(dataset.path, dataset.label_file, keypoints))
-    return stream, rules
+        return dataset.with_labels(labels), rules
+    if yolo and rules.may_detect and any(yolo.label_file(each.name).is_file() for each in dataset.samples()):
+        return dataset, replace(rules, box_labels=YoloLabels(yolo.path, yolo.label_file, keypoints))
+    return dataset, rules
 
 
 def _alphabet(model: Model) -> dict[int, str]:
@@ -115,6 +108,6 @@ def _alphabet(model: Model) -> dict[int, str]:
     return dict(enumerate([*characters, " "], start=1)) if characters else {}
 
 
-def _keypoint_values(stated: Stated | None, dataset: YoloDataset | None) -> int | None:
-    shape = (dataset and dataset.settings.get("kpt_shape")) or (stated and stated.kpt_shape) or ()
+def _keypoint_values(stated: Stated | None, yolo: YoloDataset | None) -> int | None:
+    shape = (yolo and yolo.settings.get("kpt_shape")) or (stated and stated.kpt_shape) or ()
     return math.prod(map(int, shape)) if shape and all(str(each).isdecimal() for each in shape) else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from calib.data.batch_stream import BatchStream
+from calib.data.dataset import Dataset
 from calib.errors import warn
 from calib.files import PathLike
 from calib.findings import Finding, Findings, one_per_rule
@@ -32,7 +32,7 @@ def table_result(
     """`method` made the table if no search did, and `files` are those that were written, by their keys in JSON."""
     table, found, provenance = product.content, product.found, statistics.provenance
     findings = _told(product, check(statistics, table))
-    stream = job.stream if job else None
+    dataset = job.dataset if job else None
     written = {kind: str(path) for kind, path in files.items() if path}
     tensors, samples = counted(len(table), "tensor"), counted(provenance.samples, "sample")
     return Result(
@@ -54,13 +54,13 @@ def table_result(
             "samples_held_out": product.held_out,
             "header": table.header,
             "files": written,
-            **_common_facts(statistics, findings, stream),
+            **_common_facts(statistics, findings, dataset),
         },
         rows=[
             ("Calibrated", f"{tensors} of {provenance.model} on {samples}"),
             ("Method", _in_words(found) if found else str(method)),
             ("Header", table.header),
-            *_data_rows(statistics, stream),
+            *_data_rows(statistics, dataset),
         ],
     )
 
@@ -97,11 +97,11 @@ def tuning_result(
             "multiplications_added": _nodes_added(main.found) if main.found else 0,
             "samples_fitted": bench.split.count - main.held_out,
             "samples_held_out": main.held_out,
-            **_common_facts(statistics, findings, job.stream),
+            **_common_facts(statistics, findings, job.dataset),
         },
         rows=[
             ("Tuned", f"{job.model.name} on {counted(statistics.samples, 'sample')}"),
-            *_data_rows(statistics, job.stream),
+            *_data_rows(statistics, job.dataset),
         ],
     )
 
@@ -139,25 +139,25 @@ def _path_of(product: Product[Any] | None) -> str | None:
     return str(product.outcome.path) if product and product.outcome.path else None
 
 
-def _common_facts(statistics: Statistics, findings: Findings, stream: BatchStream | None) -> dict[str, Any]:
+def _common_facts(statistics: Statistics, findings: Findings, dataset: Dataset | None) -> dict[str, Any]:
     provenance = statistics.provenance
     return {
         "model_sha256": provenance.model_sha256,
         "preprocessing": provenance.preprocessing,
         "input_ranges": provenance.input_ranges,
         "left_out": [name for names in provenance.left_out.values() for name in names],
-        "passed_over": stream.source.passed_over if stream else {},
+        "passed_over": dataset.source.passed_over if dataset else {},
         "warnings": [f"{each.message} {each.remedy}" for each in findings],
     }
 
 
-def _data_rows(statistics: Statistics, stream: BatchStream | None) -> Iterator[tuple[str, str]]:
+def _data_rows(statistics: Statistics, dataset: Dataset | None) -> Iterator[tuple[str, str]]:
     provenance = statistics.provenance
-    if stream:
-        yield "Data", stream.source.name
+    if dataset:
+        yield "Data", dataset.source.name
     yield "Preprocessing", provenance.preprocessing
     for name, (low, high) in provenance.input_ranges.items():
         yield "Input range", f"{low:.5g} to {high:.5g} ('{name}')"
     yield from (("Left out", f"{some(names)}, {why}") for why, names in provenance.left_out.items() if names)
-    if stream and (ignored := stream.source.passed_over):
+    if dataset and (ignored := dataset.source.passed_over):
         yield "Ignored", ", ".join(counted(n, f"{suffix} file".strip()) for suffix, n in ignored.items())

@@ -179,7 +179,7 @@ class Bench:
         return Scorer(job.device, job.model, samples, job.rules)
 
     def _batches(self, samples: Sequence[Sample], memory: int) -> Batches:
-        return Batches(self.job.device, self.job.model, self.job.stream, samples, memory)
+        return Batches(self.job.device, self.job.model, self.job.dataset, samples, memory)
 
 
 def is_poor(evaluation: Evaluation) -> bool:

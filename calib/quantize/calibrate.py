@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from calib.data.batch_stream import BatchStream
-from calib.data.model_and_data import model_and_stream
+from calib.data.batch_stream import DataLike
+from calib.data.model_and_data import model_and_dataset
 from calib.data.nvinfer import NVINFER_LINES, nvinfer_lines
-from calib.data.sources import Data
 from calib.errors import CalibError, option
 from calib.files import PathLike
 from calib.graph.load import ModelLike
@@ -43,7 +42,7 @@ _PASSES = 3
 @staged_progress("Calibrating", (STATISTICS_STAGE, METHODS_STAGE, "ranges", FLOAT_LAYERS, VERDICT_STAGE))
 def calibrate(
     model: ModelLike,
-    data: BatchStream | Data,
+    data: DataLike,
     output: PathLike | None = None,
     *,
     stats: PathLike | None = None,
@@ -119,14 +118,14 @@ def calibrate(
     )
     gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
     deployment = _Deployment(output, float_model, nvinfer)
-    loaded, stream = model_and_stream(model, data, plugins)
-    if sensitivity and stream.count is None:
+    loaded, dataset = model_and_dataset(model, data, plugins)
+    if sensitivity and dataset.count is None:
         raise CalibError(f"{option('sensitivity')} reads the data twice, so it cannot use a pipe.")
     stripped = strip_qdq(loaded) if float_model else None
     where: dict[str, Any] = {"device": device, "threads": threads, "memory": memory}
     job = Job.open(
         replace(stripped.model, name=str(float_model), path=loaded.path) if stripped else loaded,
-        stream,
+        dataset,
         labels,
         Rules(task=task, confidence=confidence, metric=metric, decode=decode),
         Goal(gates, max_float),
@@ -211,7 +210,7 @@ class _Deployment:
     def _nvinfer_lines(self, job: Job, float_layers: list[str]) -> str:
         """The table's path is absolute, since nvinfer looks for a relative one beside the user's own config."""
         assert self.table is not None
-        preprocess, table = job.stream.feeder.preprocess, Path(self.table).absolute()
+        preprocess, table = job.dataset.feeder.preprocess, Path(self.table).absolute()
         return "".join(
             f"{line}\n" for line in nvinfer_lines(preprocess, table, job.model.inputs, float_layers)
         )

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.batch_stream import BatchStream, as_stream
-from calib.data.model_and_data import model_and_stream
-from calib.data.sources import Data
+from calib.data.batch_stream import BatchStream, DataLike, as_stream
+from calib.data.dataset import Dataset
+from calib.data.model_and_data import model_and_dataset
 from calib.errors import CalibError, notify
 from calib.files import PathLike
 from calib.graph.inputs import InputSpec
@@ -46,7 +46,7 @@ class Int8EntropyCalibrator:
 
     def __init__(
         self,
-        stream: BatchStream | Data | None = None,
+        stream: DataLike | None = None,
         first_batch: int = 0,
         table_path: PathLike | None = None,
         read_cache: bool = True,
@@ -73,16 +73,16 @@ class Int8EntropyCalibrator:
         from calib.quantize.calibrate import calibrate
 
         if is_module(model) and self._data is not None:
-            model, self._data = model_and_stream(model, self._data, plugins)
+            model, self._data = model_and_dataset(model, self._data, plugins)
         self._model = loaded = load_model(model, plugins)
         if (table := self._existing_table(loaded)) is not None:
             if method == "auto" and not options.get("match_tensorrt") and options.get("max_float") != 0:
                 self._check_current(table, loaded, options)
             return table
-        stream = self._fresh_stream(loaded.inputs)
+        dataset = self._dataset_for(loaded.inputs)
         # None lets an option such as `match_tensorrt` imply its method.
         named = None if method == "auto" else method
-        result = calibrate(loaded, stream, self._table_path, method=named, prefer_entropy=True, **options)
+        result = calibrate(loaded, dataset, self._table_path, method=named, prefer_entropy=True, **options)
         if not result.passed:
             raise CalibError(" ".join([*result.missed, str(result.verdict)]))
         assert result.table is not None
@@ -94,14 +94,14 @@ class Int8EntropyCalibrator:
         from calib.quantize.tables import ruins
 
         # Whatever is read from an iterator would be missing later.
-        if not isinstance(self._data, BatchStream | np.ndarray | list | dict):
+        if not isinstance(self._data, BatchStream | Dataset | np.ndarray | list | dict):
             return
-        stream = as_stream(self._data).for_model(model)
+        dataset = as_stream(self._data).data.for_model(model)
         reading, where = (
             {name: options[name] for name in names if name in options}
             for names in (("task", "confidence", "decode"), ("device", "threads", "memory"))
         )
-        if stream.count and ruins(table, model, stream, Rules(**reading), **where):
+        if dataset.count and ruins(table, model, dataset, Rules(**reading), **where):
             raise CalibError(
                 f"{self._table_path} ruins {model.name}, so it may be for older weights. {_REPLACE}"
             )
@@ -128,7 +128,7 @@ class Int8EntropyCalibrator:
             complete = with_parser_lines(table, model) if hasattr(model, "get_layer") else table
             _tell_of_float_layers(complete, loaded or model)
             return serving(trt, complete, algorithm or algorithm_of(table))
-        batches = partial(full_batches, self._fresh_stream(inputs))
+        batches = partial(full_batches, self._dataset_for(inputs))
         return feeding(trt, batches, self._save, algorithm or ENTROPY2)
 
     def _model_and_inputs(self, given: Any) -> tuple[Model | None, tuple[InputSpec, ...]]:
@@ -152,8 +152,8 @@ class Int8EntropyCalibrator:
         )
         return table
 
-    def _fresh_stream(self, inputs: tuple[InputSpec, ...]) -> BatchStream:
-        """A copy, so that the caller's stream stays where it is. Raises if the table could not be written."""
+    def _dataset_for(self, inputs: tuple[InputSpec, ...]) -> Dataset:
+        """The caller's stream stays where it is. Raises if the table could not be written."""
         if self._data is None:
             if self._read_cache and self._table_path:
                 raise CalibError(
@@ -166,7 +166,7 @@ class Int8EntropyCalibrator:
         self._data = as_stream(self._data)  # Only now: opening a generator takes its first batch.
         stream = self._data.for_inputs(inputs)
         stream.reset(self._first_batch or stream.first_batch)
-        return stream
+        return stream.data
 
     def _save(self, table: Table) -> None:
         if self._table_path is not None:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import onnx
 
-from calib.data.batch_stream import BatchStream
-from calib.data.model_and_data import model_and_stream
-from calib.data.sources import Data
+from calib.data.batch_stream import DataLike
+from calib.data.dataset import Dataset
+from calib.data.model_and_data import model_and_dataset
 from calib.errors import CalibError, notify, option, warn
 from calib.graph.load import ModelLike, load_model
 from calib.graph.model import Model
@@ -37,7 +37,7 @@ from calib.text import counted, some
 def evaluate(
     model: ModelLike,
     quantized: Quantized | Sequence[Quantized] | Mapping[str, Quantized],
-    data: BatchStream | Data,
+    data: DataLike,
     *,
     labels: Labels | None = None,
     simulate: str = "cache",
@@ -91,14 +91,14 @@ def evaluate(
     rules = Rules(task=task, confidence=confidence, metric=metric, decode=decode, p=p)
     gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
     gates.check_limits(has_metric=metric is not None)
-    loaded, stream = model_and_stream(model, data, plugins)
-    stream, rules = labelled(loaded, stream.validation(), labels, rules)
+    loaded, dataset = model_and_dataset(model, data, plugins)
+    dataset, rules = labelled(loaded, dataset.validation(), labels, rules)
     named = _named(quantized)
     if sensitivity:
-        _check_sensitivity(named[0][1], stream, has_float_model=float_model is not None)
-    chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes=1 + len(named)))
+        _check_sensitivity(named[0][1], dataset, has_float_model=float_model is not None)
+    chosen = choose_device(device, threads, memory, Workload(loaded, dataset, passes=1 + len(named)))
     bases = [loaded if float_model is None else _stand_in(load_model(float_model, plugins), loaded)]
-    scorer = Scorer(chosen, loaded, stream, rules)
+    scorer = Scorer(chosen, loaded, dataset, rules)
     scorer.check(gates, needs_labels=True)
     with ExitStack() as engines:
         opened = [
@@ -117,7 +117,7 @@ def evaluate(
         ]
     if sensitivity:
         ranked = rank_layers(
-            loaded, named[0][1], stream, simulate=simulate, task=task, decode=decode, device=chosen
+            loaded, named[0][1], dataset, simulate=simulate, task=task, decode=decode, device=chosen
         )
         outcomes[0] = replace(outcomes[0], sensitivity=ranked.to_frame().to_dict("records"))
     for each in outcomes:
@@ -130,7 +130,7 @@ def evaluate(
         best=min(range(len(outcomes)), key=lambda index: _rank(outcomes[index])),
         gates=gates,
         passed=not any(each.missed for each in outcomes),
-        skipped=list(stream.skipped),
+        skipped=dataset.skipped,
     )
 
 
@@ -178,8 +178,8 @@ def _rank(outcome: Outcome) -> tuple[float, ...]:
     return GRADES.index(outcome.verdict.grade), (found.drop or 0) * is_real, found.loss
 
 
-def _check_sensitivity(first: Quantized, stream: BatchStream, *, has_float_model: bool) -> None:
-    if stream.count is None:
+def _check_sensitivity(first: Quantized, dataset: Dataset, *, has_float_model: bool) -> None:
+    if dataset.count is None:
         raise CalibError(
             f"{option('sensitivity')} reads the data twice, so it cannot use a pipe. Save it to a file."
         )

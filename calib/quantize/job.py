@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from calib.data.batch_stream import BatchStream
+from calib.data.dataset import Dataset
 from calib.errors import CalibError, option
 from calib.files import PathLike
 from calib.graph.model import Model
@@ -29,7 +29,7 @@ STATISTICS_STAGE = "statistics"
 @dataclass(frozen=True, eq=False)
 class Job:
     model: Model
-    stream: BatchStream
+    dataset: Dataset
     rules: Rules
     goal: Goal
     device: Device
@@ -41,7 +41,7 @@ class Job:
     def open(
         cls,
         model: Model,
-        stream: BatchStream,
+        dataset: Dataset,
         labels: Labels | None,
         rules: Rules,
         goal: Goal,
@@ -57,19 +57,19 @@ class Job:
         `where` is as for `choose_device`.
         """
         goal.gates.check_limits(has_metric=rules.metric is not None)
-        check_outputs(outputs, inputs=chain([model.path], model.weight_files, stream.source.files))
-        stream, rules = labelled(model, stream, labels, rules)
-        device = choose_device(**where, workload=Workload(model, stream, passes))
-        if goal.gates and stream.count is not None:
-            Scorer(device, model, stream, rules).check(goal.gates)
+        check_outputs(outputs, inputs=chain([model.path], model.weight_files, dataset.source.files))
+        dataset, rules = labelled(model, dataset, labels, rules)
+        device = choose_device(**where, workload=Workload(model, dataset, passes))
+        if goal.gates and dataset.count is not None:
+            Scorer(device, model, dataset, rules).check(goal.gates)
         quota = Quota(to_fit, has_gates=bool(goal.gates))
-        return cls(model, stream, rules, goal, device, quota, Kept(quota.total))
+        return cls(model, dataset, rules, goal, device, quota, Kept(quota.total))
 
     def count(self, *, keep_samples: bool = True, **options: Any) -> Statistics:
         """The pass over the data. `options` are those of `collect`."""
         begin_stage(STATISTICS_STAGE)
-        keep = self._kept if keep_samples and self.stream.count is None else None
-        return collect(self.model, self.stream, keep=keep, **{"device": self.device, **options})
+        keep = self._kept if keep_samples and self.dataset.count is None else None
+        return collect(self.model, self.dataset, keep=keep, **{"device": self.device, **options})
 
     def adopt(self, given: Statistics | PathLike, *, match_tensorrt: bool = False) -> Statistics:
         """Statistics that stand in for the pass, if they are of this job."""
@@ -79,10 +79,10 @@ class Job:
             raise CalibError(
                 f"The statistics are of another model than {self.model.name}, or other weights. {remedy}"
             )
-        if not are_alike(provenance.preprocessing, self.stream.preprocessing):
+        if not are_alike(provenance.preprocessing, self.dataset.preprocessing):
             raise CalibError(
                 f"The statistics were made with the preprocessing '{provenance.preprocessing}', but this run's is "
-                f"'{self.stream.preprocessing}'. {remedy}"
+                f"'{self.dataset.preprocessing}'. {remedy}"
             )
         if match_tensorrt and not statistics.replays:
             raise CalibError(f"The statistics were made without {option('match_tensorrt')}. {remedy}")
@@ -90,5 +90,5 @@ class Job:
         return statistics
 
     def split(self, statistics: Statistics) -> Split:
-        samples = self._kept.samples.values() or self.stream.samples()
-        return split(samples, statistics, self.quota, self.stream, self.device)
+        samples = self._kept.samples.values() or self.dataset.samples()
+        return split(samples, statistics, self.quota, self.dataset, self.device)

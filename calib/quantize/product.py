@@ -61,5 +61,7 @@ class Product(Generic[Content]):
         if self.outcome.evaluation and not self.outcome.quantized_layers:
             return self
         task, decode = job.rules.task, job.rules.decode
-        ranked = sensitivity(job.model, self.content, job.stream, task=task, decode=decode, device=job.device)
+        ranked = sensitivity(
+            job.model, self.content, job.dataset, task=task, decode=decode, device=job.device
+        )
         return replace(self, outcome=replace(self.outcome, sensitivity=ranked.to_frame().to_dict("records")))

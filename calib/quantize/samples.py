@@ -10,8 +10,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from calib.data.batch_stream import BatchStream
 from calib.data.batching import decoded
+from calib.data.dataset import Dataset
 from calib.data.sample import Sample
 from calib.graph.inputs import Feeds
 from calib.quantize.steps.probe import PROBE_SAMPLES
@@ -95,12 +95,12 @@ def draw(samples: Iterable[Sample], count: int) -> list[Sample]:
 
 
 def split(
-    samples: Iterable[Sample], statistics: Statistics, quota: Quota, stream: BatchStream, device: Device
+    samples: Iterable[Sample], statistics: Statistics, quota: Quota, dataset: Dataset, device: Device
 ) -> Split:
     """Of a small set, a quarter is held out, or a half for gates, and a fifth is to choose on."""
     drawn, reaching = _draw_with_extremes(samples, quota.total, _extreme_positions(statistics))
     pool, extra = drawn[: quota.pool], drawn[quota.pool :]
-    originals = _Originals(stream, device)
+    originals = _Originals(dataset, device)
     extremes = list(originals.among(reaching))
     # Telling copies apart means decoding, so no more is taken from the pool than may be needed.
     fresh = originals.among(pool)
@@ -145,8 +145,8 @@ def _draw_with_extremes(
 class _Originals:
     """Frames from a fixed camera repeat, and a model that was fitted to one frame does well on its copies."""
 
-    def __init__(self, stream: BatchStream, device: Device) -> None:
-        self._stream, self._device = stream, device
+    def __init__(self, dataset: Dataset, device: Device) -> None:
+        self._dataset, self._device = dataset, device
         self._positions: set[int] = set()
         self._sketches: dict[bytes, _Sketches] = defaultdict(_Sketches)
         self.copies = 0
@@ -171,7 +171,7 @@ class _Originals:
 
     def _sketched(self, sample: Sample) -> list[tuple[Sample, tuple[bytes, np.ndarray]]]:
         """Nothing for a bad sample that is to be skipped, of which the pass over the data has told."""
-        rows = decoded([sample], self._stream.feeder, (lambda _: None) if self._stream.skip_bad else None)
+        rows = decoded([sample], self._dataset.feeder, (lambda _: None) if self._dataset.skip_bad else None)
         return [(sample, _sketch(row.feeds)) for row in rows]
 
 

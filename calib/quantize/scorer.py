@@ -8,8 +8,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from calib.data.batch_stream import BatchStream
 from calib.data.batching import Batch, attempted, grouped
+from calib.data.dataset import Dataset
 from calib.errors import CalibError
 from calib.graph.inputs import Feeds
 from calib.graph.model import Model
@@ -40,26 +40,26 @@ class Score:
 
 
 class Scorer:
-    """A stream is read once. For a sequence of batches, the float outputs are kept while the memory lasts.
+    """A `Dataset` is read once. For a sequence of batches, the float outputs are kept while the memory lasts.
 
     `panel` is seated from the first batches, unless one is given in place of the rules.
     """
 
     def __init__(
-        self, device: Device, model: Model, data: Sequence[Batch] | BatchStream, rules: Rules | Panel
+        self, device: Device, model: Model, data: Sequence[Batch] | Dataset, rules: Rules | Panel
     ) -> None:
         self._device, self._model, self._data = device, model, data
-        self._skip = data.on_bad_sample if isinstance(data, BatchStream) else None
+        self._skip = data.on_bad_sample if isinstance(data, Dataset) else None
         self._kept: dict[int, list[Feeds]] = {}
         self._jobs: Iterable[_Job] = _jobs(data, model.batch or 1)
-        self._count = data.count if isinstance(data, BatchStream) else len(data)
+        self._count = data.count if isinstance(data, Dataset) else len(data)
         wanted = rules.tensors if isinstance(rules, Panel) else chain(*judged_tensors(model, rules))
         self._float: Runner | None = device.runner(model, list(dict.fromkeys(wanted)))
         examples = [] if isinstance(rules, Panel) else self._examples()
         self.panel = rules if isinstance(rules, Panel) else Panel.seat(model, rules, examples)
         # The inputs of one batch, if any was run.
         self.example = examples[0][0].feeds if examples else None
-        self._seen = examples if isinstance(data, BatchStream) else []
+        self._seen = examples if isinstance(data, Dataset) else []
 
     def evaluate(
         self, candidates: Sequence[Model | Runner], count: int | None = None, *, detailed: bool = False
@@ -81,32 +81,32 @@ class Scorer:
     def check(self, gates: Gates, *, needs_labels: bool = False) -> None:
         """Refuse, before any work, a gate that cannot be missed or has nothing to measure.
 
-        The float model is judged against itself: on all the batches of a sequence, or on a stream's examples.
+        The float model is judged against itself: on all the batches of a sequence, or on a dataset's examples.
         """
-        if not gates or (isinstance(self._data, BatchStream) and not self._seen):
+        if not gates or (isinstance(self._data, Dataset) and not self._seen):
             return
         scorecard = self.panel.scorecard()
-        is_stream = isinstance(self._data, BatchStream)
-        for batch, fp32, *_ in self._seen if is_stream else self.passes([]):
+        is_dataset = isinstance(self._data, Dataset)
+        for batch, fp32, *_ in self._seen if is_dataset else self.passes([]):
             scorecard.add(batch, fp32, fp32)
         baseline = scorecard.evaluation()
-        # The rest of a stream may yet hold something to detect, or labels that fit.
-        if not (is_stream and (baseline.blank or baseline.unfit_labels)):
+        # The rest of a dataset may yet hold something to detect, or labels that fit.
+        if not (is_dataset and (baseline.blank or baseline.unfit_labels)):
             gates.check(baseline, needs_labels=needs_labels)
 
     def passes(self, candidates: Sequence[Model | Runner], count: int | None = None) -> Iterator[Pass]:
         runners = [self._runner(each) if isinstance(each, Model) else each for each in candidates]
-        is_stream, batch = isinstance(self._data, BatchStream), None
+        is_dataset, batch = isinstance(self._data, Dataset), None
         with progress_bar(
             "Evaluating", self._count if count is None else min(count, self._count or count)
         ) as advance:
             for _, found in self._run(islice(self._jobs, count), runners):
                 for batch, fp32, results in found:
                     yield batch, fp32, results
-                    advance(len(batch.samples) if is_stream else 1)
-        if batch is None and isinstance(self._data, BatchStream):
+                    advance(len(batch.samples) if is_dataset else 1)
+        if batch is None and isinstance(self._data, Dataset):
             raise no_samples(self._data)
-        if not is_stream and len(self._kept) == self._count:
+        if not is_dataset and len(self._kept) == self._count:
             self._float = None  # Its session holds a copy of the weights.
 
     def _runner(self, model: Model) -> Runner:
@@ -118,7 +118,7 @@ class Scorer:
         """Their float outputs are kept, so that they cost no pass of their own."""
         jobs = self._jobs
         head: list[_Job] = []
-        if isinstance(jobs, list) and isinstance(self._data, BatchStream):
+        if isinstance(jobs, list) and isinstance(self._data, Dataset):
             # The first few of a set that is sorted by class would all be alike.
             rest = iter([jobs[index] for index in np.random.default_rng(0).permutation(len(jobs))])
         else:
@@ -136,7 +136,7 @@ class Scorer:
                     )
                     held += bytes_in(batch.feeds) + bytes_in(fp32)
         self._jobs = list((dict(jobs) | dict(head)).items()) if isinstance(jobs, list) else chain(head, rest)
-        if not examples and isinstance(self._data, BatchStream):
+        if not examples and isinstance(self._data, Dataset):
             raise no_samples(self._data)
         return examples
 
@@ -149,10 +149,7 @@ class Scorer:
 
         for index, found in self._device.map_stacks(run, jobs, lambda job: (job[0], job[1]())):
             size = sum(bytes_in(fp32) for _, fp32, _ in found)
-            if (
-                not isinstance(self._data, BatchStream)
-                and size * len(self._data) <= self._device.memory.outputs
-            ):
+            if not isinstance(self._data, Dataset) and size * len(self._data) <= self._device.memory.outputs:
                 self._kept[index] = [fp32 for _, fp32, _ in found]
             yield index, found
 
@@ -182,9 +179,9 @@ class Scorer:
         return found
 
 
-def _jobs(data: Sequence[Batch] | BatchStream, size: int) -> Iterable[_Job]:
+def _jobs(data: Sequence[Batch] | Dataset, size: int) -> Iterable[_Job]:
     """A list, unless the data can be read only once."""
-    if not isinstance(data, BatchStream):
+    if not isinstance(data, Dataset):
         return [(index, partial(lambda at: [data[at]], index)) for index in range(len(data))]
     # Samples share a pass only where the model insists: a free first axis does not prove them independent.
     jobs = enumerate(partial(batches_of, data, group, size) for group in grouped(data.samples(), size))

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calib.data.batch_stream import BatchStream
+from calib.data.batch_stream import DataLike
 from calib.data.batching import Batch
-from calib.data.model_and_data import model_and_stream
-from calib.data.sources import Data
+from calib.data.model_and_data import model_and_dataset
 from calib.errors import CalibError
 from calib.graph.inputs import Feeds
 from calib.graph.load import ModelLike
@@ -69,7 +68,7 @@ class Sensitivity:
 def sensitivity(
     model: ModelLike,
     table: Quantized,
-    data: BatchStream | Data,
+    data: DataLike,
     *,
     samples: int = 16,
     simulate: str = "cache",
@@ -98,13 +97,13 @@ def sensitivity(
     """
     if samples < 1:
         raise CalibError(f"samples is {samples}. Give 1 or more.")
-    loaded, stream = model_and_stream(model, data, plugins)
-    stream, rules = labelled(loaded, stream, None, Rules(task=task, decode=decode))
+    loaded, dataset = model_and_dataset(model, data, plugins)
+    dataset, rules = labelled(loaded, dataset, None, Rules(task=task, decode=decode))
     # Each layer has two probes, and a probe runs half of the model on average.
     passes = sum(has_trait(node, Trait.LAYER) for node in loaded.ir.graph)
-    chosen = choose_device(device, threads, memory, Workload(loaded, stream, passes, samples))
-    drawn = islice(stream.samples(), samples) if stream.count is None else draw(stream.samples(), samples)
-    batches = Batches(chosen, loaded, stream, drawn, chosen.memory.samples)
+    chosen = choose_device(device, threads, memory, Workload(loaded, dataset, passes, samples))
+    drawn = islice(dataset.samples(), samples) if dataset.count is None else draw(dataset.samples(), samples)
+    batches = Batches(chosen, loaded, dataset, drawn, chosen.memory.samples)
     panel = Scorer(chosen, loaded, batches, rules).panel
     quantized, plan, mode = planned(loaded, table, simulate)
     # Another tool may have renamed the inner tensors.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from calib.data.batch_stream import BatchStream
+from calib.data.dataset import Dataset
 from calib.errors import CalibError, option
 from calib.findings import Finding
 from calib.graph.model import Model
@@ -144,10 +144,10 @@ def layers_to_pin(model: Model, table: Table) -> list[str]:
     return names_to_pin(model, layers, place_as_cache(model, layers, table).float_layers)
 
 
-def ruins(table: Table, model: Model, stream: BatchStream, rules: Rules, **where: Any) -> bool:
+def ruins(table: Table, model: Model, dataset: Dataset, rules: Rules, **where: Any) -> bool:
     """Whether a few samples show the table to be poor. Where they can show nothing, it is not."""
-    device = choose_device(**where, workload=Workload(model, stream, passes=2, samples=_SAMPLES_TO_CHECK))
-    few = Batches(device, model, stream, draw(stream.samples(), _SAMPLES_TO_CHECK), device.memory.samples)
+    device = choose_device(**where, workload=Workload(model, dataset, passes=2, samples=_SAMPLES_TO_CHECK))
+    few = Batches(device, model, dataset, draw(dataset.samples(), _SAMPLES_TO_CHECK), device.memory.samples)
     try:
         target = Cache(_measurable(Reference(model, [few[0].feeds]), rules))
     except CalibError:

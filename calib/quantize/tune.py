@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from calib.data.batch_stream import BatchStream
-from calib.data.model_and_data import model_and_stream
-from calib.data.sources import Data
+from calib.data.batch_stream import DataLike
+from calib.data.model_and_data import model_and_dataset
 from calib.errors import CalibError, notify, option
 from calib.files import PathLike
 from calib.findings import Finding
@@ -51,7 +50,7 @@ _STAGES = (STATISTICS_STAGE, METHODS_STAGE, *(step.name for step in (*Qdq.steps,
 @staged_progress("Tuning", (*_STAGES, FLOAT_LAYERS, VERDICT_STAGE))
 def tune(
     model: ModelLike,
-    data: BatchStream | Data,
+    data: DataLike,
     *,
     export: PathLike | None = None,
     output: PathLike | None = None,
@@ -103,7 +102,7 @@ def tune(
     rule = TableRule(exclude=patterns, trt_version=trt_version) if wants_table else None
     gates = Gates(max_drop=max_drop, min_agreement=min_agreement, min_cosine=min_cosine, min_sqnr=min_sqnr)
     job = Job.open(
-        *model_and_stream(model, data, plugins),
+        *model_and_dataset(model, data, plugins),
         labels,
         Rules(task=task, confidence=confidence, metric=metric, decode=decode),
         Goal(gates, max_float),
@@ -127,7 +126,7 @@ def tune(
         table = _beside_a_model(table, is_wanted=output is not None)
     with together():
         tuned, table = tuned and tuned.written(export), table and table.written(output)
-    if sensitivity and job.stream.count:
+    if sensitivity and job.dataset.count:
         if tuned:
             tuned = tuned.with_sensitivity(job)
         elif table:

@@ -4,8 +4,8 @@ import ctypes
 import math
 from dataclasses import dataclass
 
-from calib.data.batch_stream import BatchStream
 from calib.data.batching import batched
+from calib.data.dataset import Dataset
 from calib.errors import CalibError, notify, option
 from calib.graph.model import Model
 from calib.graph.shapes import multiply_adds_of, tensor_shapes
@@ -24,25 +24,25 @@ _GPU_START_SECONDS = 4
 
 @dataclass(frozen=True)
 class Workload:
-    """So many forward `passes` of `model` for each of `samples` from `stream`, or for each that it has."""
+    """So many forward `passes` of `model` for each of `samples` from `dataset`, or for each that it has."""
 
     model: Model
-    stream: BatchStream
+    dataset: Dataset
     passes: int = 1
     samples: int | None = None
 
     def is_faster_on_gpu(self, threads: int) -> bool:
         """A job of unknown size, such as a pipe, is taken to be large."""
-        if self.stream.count is None or (seconds := self._seconds_per_pass()) is None:
+        if self.dataset.count is None or (seconds := self._seconds_per_pass()) is None:
             return True
-        passes = self.passes * min(self.samples or self.stream.count, self.stream.count)
+        passes = self.passes * min(self.samples or self.dataset.count, self.dataset.count)
         return passes * seconds / threads > _GPU_START_SECONDS + passes * _GPU_SECONDS_PER_PASS
 
     def _seconds_per_pass(self) -> float | None:
         """On one core, for one sample of the first one's size."""
         try:
             (batch,) = batched(
-                [self.stream.feeder.decode(next(self.stream.samples()))], self.model.batch or 1
+                [self.dataset.feeder.decode(next(self.dataset.samples()))], self.model.batch or 1
             )
         except (CalibError, StopIteration):  # The job itself reports that.
             return None

@@ -70,7 +70,7 @@ def test_skipping_decodes_nothing(folder, monkeypatch):
 def test_choosing_samples(folder, options, expected):
     stream = raw(folder, 2, **options)
     assert np.concatenate(values(stream)).tolist() == expected
-    assert stream.count == len(expected)
+    assert stream.data.count == len(expected)
 
 
 def test_folders_are_sorted_may_nest_and_may_hold_other_files(folder):

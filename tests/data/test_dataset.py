@@ -1,4 +1,4 @@
-"""Samples by position, and labels from a folder for each class."""
+"""A dataset beneath its stream, and labels from a folder for each class."""
 
 from pathlib import Path
 
@@ -11,18 +11,11 @@ from calib.graph.load import load_model
 from tests.support import save_model
 
 
-def test_samples_are_found_by_position_where_the_data_can_be_read_again():
-    rows = np.arange(8.0).reshape(8, 1)
-    found = BatchStream(rows, samples=4, labels=range(10, 18)).at([5, 1, 2, 99])
-    assert [(each.load()[""].item(), each.index, each.label) for each in found] == [(1, 0, 11), (5, 2, 15)]
-    assert BatchStream(iter([rows])).at([1]) == []
-
-
 def test_a_dataset_stays_as_it_is_while_its_stream_moves():
     stream = BatchStream(np.zeros((8, 1)), 2)
     before = stream.data
     stream.reset(3)
-    assert (before.count, stream.data.count, BatchStream.over(before).count) == (8, 2, 8)
+    assert (before.count, stream.data.count, BatchStream.over(before).data.count) == (8, 2, 8)
 
 
 @pytest.fixture
@@ -36,9 +29,10 @@ def labels_of(tmp_path):
         if names:
             stated = {"task": "classify", "imgsz": "[1, 1]", "names": str(dict(enumerate(names)))}
             onnx.helper.set_model_props(model, stated)
-        stream = BatchStream(tmp_path / "data", preprocess="raw", **options).for_model(load_model(model))
-        assert stream.has_given_labels == bool(options)
-        found = {Path(sample.name).parent: sample.label for sample in stream.samples()}
+        dataset = BatchStream(tmp_path / "data", preprocess="raw", **options).data.for_model(
+            load_model(model)
+        )
+        found = {Path(sample.name).parent: sample.label for sample in dataset.samples()}
         return [found[tmp_path / "data" / folder] for folder in folders]
 
     return by_folder

@@ -20,7 +20,7 @@ def decode(tmp_path):
 
     def decoded(preprocess, *beside):
         stream = BatchStream(tmp_path / "wide.png", preprocess=preprocess).for_inputs([*beside, IMAGE])
-        return stream.feeder.decode(next(stream.samples()))
+        return stream.data.feeder.decode(next(stream.data.samples()))
 
     return decoded
 
@@ -63,6 +63,6 @@ def test_detrs_config_takes_the_size_of_a_fixed_model(tmp_path):
     with pytest.warns(CalibWarning, match="stretched"):
         stream = BatchStream(tmp_path / "wide.png", preprocess=path).for_inputs([IMAGE])
     assert (next(iter(stream)) == 1).all()
-    assert "800" not in stream.preprocessing
+    assert "800" not in stream.data.preprocessing
     padded = BatchStream(tmp_path / "wide.png", preprocess=Preprocess.read(path, resize="letterbox-corner"))
     assert next(iter(padded.for_inputs([IMAGE]))).mean() == 0.5

@@ -114,9 +114,9 @@ def test_what_is_unclear_or_missing_is_not_guessed(folder, text, as_list, messag
 def test_calibration_does_not_need_to_know_the_label_column(folder):
     (folder / "l.csv").write_text("file,width,height\ncat.pgm,3,5\ndog.pgm,4,6\n")
     stream = BatchStream(folder / "l.csv", preprocess="raw")
-    assert [sample.label for sample in stream.samples()] == [None, None]
+    assert [sample.label for sample in stream.data.samples()] == [None, None]
     assert [batch.item() for batch in stream] == [0, 1]
-    for needs_labels in stream.validation, lambda: stream.labels:
+    for needs_labels in stream.data.validation, lambda: stream.labels:
         with pytest.raises(CalibError, match=r"holds the labels"):
             needs_labels()
 
@@ -154,7 +154,7 @@ def test_every_line_that_names_a_file_is_a_sample(tmp_path, rows, separator, hea
         (tmp_path / f"{stem}.pgm").write_bytes(b"P5 1 1 255 x")
     lines = [name if label is None else f"{name}{separator}{label}" for name, label in rows]
     (tmp_path / "l.txt").write_text(header.format(separator) + "\n".join(lines))
-    samples = BatchStream(tmp_path / "l.txt", preprocess="raw").samples()
+    samples = BatchStream(tmp_path / "l.txt", preprocess="raw").data.samples()
     assert [(Path(sample.name).stem, sample.label) for sample in samples] == expected
 
 
@@ -184,7 +184,10 @@ def test_a_first_label_that_comes_again_is_no_title(folder):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
 def test_utf_16_with_or_without_a_mark(folder, encoding):
     (folder / "l.txt").write_bytes("cat.pgm 3\r\ndog.pgm 4\r\n".encode(encoding))
-    assert [sample.label for sample in BatchStream(folder / "l.txt", preprocess="raw").samples()] == [3, 4]
+    assert [sample.label for sample in BatchStream(folder / "l.txt", preprocess="raw").data.samples()] == [
+        3,
+        4,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +233,7 @@ def test_thumbnails_are_no_samples_and_other_files_are_counted(folder, pattern):
         (folder / name).write_text("x")
     with pytest.warns(CalibWarning, match=r"2 \.heic files"):
         stream = BatchStream(f"{folder}{pattern}", preprocess="raw")
-    assert (stream.count, stream.source.passed_over) == (2, {".heic": 2, ".txt": 1})
+    assert (stream.data.count, stream.data.source.passed_over) == (2, {".heic": 2, ".txt": 1})
 
 
 def test_a_folder_with_brackets_or_unusual_spaces_is_no_pattern(folder):

@@ -9,7 +9,7 @@ from PIL import Image
 
 import calib
 from calib import BatchStream, CalibError, Preprocess
-from calib.data.model_and_data import model_and_stream, to_onnx
+from calib.data.model_and_data import model_and_dataset, to_onnx
 from tests.support import gaussian, require
 
 pytestmark = [
@@ -63,7 +63,7 @@ def test_the_saved_model_is_the_module_in_evaluation_mode_and_the_one_that_table
     images = gaussian(7, 3, 8, 8)
     (found,) = onnxruntime.InferenceSession(path).run(None, {"input": images})
     np.testing.assert_allclose(found, cnn.eval()(torch.from_numpy(images)).detach(), atol=1e-5)
-    table = calib.collect(*model_and_stream(cnn, (x for x, _ in loader(1)))).table("minmax")
+    table = calib.collect(*model_and_dataset(cnn, (x for x, _ in loader(1)))).table("minmax")
     assert dict(table) == dict(calib.collect(path, gaussian(22, 3, 8, 8)).table("minmax"))
     assert len(calib.export(path, table).int8_layers) == 2
     with pytest.raises(CalibError, match=r"Sequential is .*calib\.to_onnx"):
@@ -87,7 +87,7 @@ def test_an_export_does_not_complain_that_torchvision_is_missing(cnn, tmp_path, 
 
 
 def test_a_loaders_targets_are_the_labels(cnn):
-    table = calib.collect(*model_and_stream(cnn, loader(4))).table("minmax")
+    table = calib.collect(*model_and_dataset(cnn, loader(4))).table("minmax")
     (result,) = calib.evaluate(cnn, table, loader(5)).to_dict()["results"]
     ((images, labels),) = loader(22)
     assert result["top1_fp32"] == (cnn.eval()(images).argmax(1) == labels).sum().item() / 22
@@ -108,26 +108,26 @@ def test_dicts_of_tokens_may_vary_in_length():
         ids = torch.arange(3 * length).reshape(3, length) % 9
         return {"labels": torch.zeros(3), "attention_mask": torch.ones_like(ids), "input_ids": ids}
 
-    model, stream = model_and_stream(Text(), [batch(5), batch(7)])
+    model, dataset = model_and_dataset(Text(), [batch(5), batch(7)])
     assert shapes(model) == {"input_ids": (None, None), "attention_mask": (None, None)}
-    assert calib.collect(model, stream).samples == 6
-    assert calib.collect(*model_and_stream(Text(), [(batch(5), torch.zeros(3))])).samples == 3
+    assert calib.collect(model, dataset).samples == 6
+    assert calib.collect(*model_and_dataset(Text(), [(batch(5), torch.zeros(3))])).samples == 3
 
 
 @pytest.mark.parametrize("batch", [lambda x, y: (x, x), lambda x, y: [x, x, y], lambda x, y: ((x, x), y)])
 def test_the_inputs_are_told_from_the_targets(batch):
-    model, stream = model_and_stream(Difference(), [batch(torch.ones(2, 3), torch.zeros(2))])
-    assert calib.collect(model, stream).samples == 2
+    model, dataset = model_and_dataset(Difference(), [batch(torch.ones(2, 3), torch.zeros(2))])
+    assert calib.collect(model, dataset).samples == 2
     assert shapes(model) == {"left": (None, 3), "right": (None, 3)}
     assert all(value.uses() for value in model.ir.graph.inputs)
 
 
 def test_image_files_need_a_size(cnn, tmp_path):
     Image.new("RGB", (40, 20)).save(tmp_path / "x.ppm")
-    model, _ = model_and_stream(cnn, BatchStream(tmp_path, preprocess=Preprocess(size=8)))
+    model, _ = model_and_dataset(cnn, BatchStream(tmp_path, preprocess=Preprocess(size=8)))
     assert shapes(model) == {"input": (None, 3, 8, 8)}
     with pytest.raises(CalibError, match="size=224"):
-        model_and_stream(cnn, BatchStream(tmp_path, preprocess="imagenet"))
+        model_and_dataset(cnn, BatchStream(tmp_path, preprocess="imagenet"))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_image_files_need_a_size(cnn, tmp_path):
 )
 def test_what_will_not_export_gets_one_short_error(module, data, message, capfd):
     with pytest.raises(CalibError, match=message) as caught:
-        model_and_stream(module, data)
+        model_and_dataset(module, data)
     assert "\n" not in str(caught.value)
     assert "def forward" not in capfd.readouterr().err
     assert module.training
@@ -161,7 +161,7 @@ def test_what_will_not_export_gets_one_short_error(module, data, message, capfd)
     [lambda x, y: (x, y, ["a.png", "b.png"]), lambda x, y: (x, y, y), lambda x, y: {"image": x, "id": y}],
 )
 def test_what_follows_the_inputs_in_a_batch_is_left_out(batch):
-    model, _ = model_and_stream(nn.Linear(3, 2), [batch(torch.ones(2, 3), torch.arange(2))])
+    model, _ = model_and_dataset(nn.Linear(3, 2), [batch(torch.ones(2, 3), torch.arange(2))])
     assert list(shapes(model).values()) == [(None, 3)]
 
 

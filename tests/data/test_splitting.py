@@ -46,7 +46,7 @@ def given(request, tmp_path):
 
 def fed(model, data, **options):
     stream = BatchStream(data, **options).for_inputs(load_model(model).inputs)
-    return [stream.feeder.feeds(sample) for sample in stream.samples()]
+    return [stream.data.feeder.feeds(sample) for sample in stream.data.samples()]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_where_both_readings_fit_both_are_named(model, given, caplog):
 def test_tensorrt_gets_every_image_of_a_model_without_a_batch_axis(model, given, text):
     images = gaussian(4, 3, 2, 2)
     stream = BatchStream(given([images]), 2).for_inputs(load_model(model(text)).inputs)
-    np.testing.assert_array_equal([batch["x"] for batch in full_batches(stream, ["x"])], images)
+    np.testing.assert_array_equal([batch["x"] for batch in full_batches(stream.data, ["x"])], images)
 
 
 def test_arrays_in_memory_are_picked_and_labelled_as_a_file_is(model):
@@ -111,7 +111,7 @@ def test_arrays_in_memory_are_picked_and_labelled_as_a_file_is(model):
 def test_clouds_take_a_label_each(model, given):
     stream = BatchStream(given([gaussian(5, 4), gaussian(6, 4)]), labels=[7, 8])
     fitted = stream.for_inputs(load_model(model(POOLED.format("P"))).inputs)
-    assert [sample.label for sample in fitted.samples()] == [7, 8]
+    assert [sample.label for sample in fitted.data.samples()] == [7, 8]
 
 
 def test_a_data_loaders_targets_are_labels(model):
@@ -172,7 +172,7 @@ def test_an_npz_is_listed_without_its_data_and_read_in_any_order(tmp_path, save)
     rows = np.rint(gaussian(200, 20_000) * 2)
     save(tmp_path / "x.npz", x=rows, labels=np.arange(200))
     tracemalloc.start()
-    samples = list(BatchStream(tmp_path / "x.npz").samples())
+    samples = list(BatchStream(tmp_path / "x.npz").data.samples())
     for row in np.random.default_rng(0).permutation(200):
         assert samples[row].label == row
         assert (samples[row].load()["x"] == rows[row]).all()
@@ -185,7 +185,7 @@ def test_an_npz_is_listed_without_its_data_and_read_in_any_order(tmp_path, save)
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_small_rows_of_an_npz_are_read_in_any_order(tmp_path, save):
     save(tmp_path / "x.npz", x=(rows := gaussian(500, 111)))
-    samples = list(BatchStream(tmp_path / "x.npz").samples())
+    samples = list(BatchStream(tmp_path / "x.npz").data.samples())
     np.testing.assert_array_equal([sample.load()["x"] for sample in reversed(samples)], rows[::-1])
 
 
@@ -227,7 +227,7 @@ def test_labels_of_another_length_are_not_dropped(model, given):
 def test_a_feed_keeps_its_lone_label(model, given):
     data = given([{"x": gaussian(1, 4), "labels": np.array(label)} for label in (3, 4)])
     stream = BatchStream(data).for_inputs(load_model(model(ROW_WISE)).inputs)
-    assert [sample.label for sample in stream.samples()] == [3, 4]
+    assert [sample.label for sample in stream.data.samples()] == [3, 4]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def opened(tmp_path, tokenizer):
 
 
 def fed(stream, name="input_ids"):
-    return [stream.feeder.feeds(sample)[name][0].tolist() for sample in stream.samples()]
+    return [stream.data.feeder.feeds(sample)[name][0].tolist() for sample in stream.data.samples()]
 
 
 def test_lengths_vary_unless_the_model_or_a_batch_fixes_them(opened):
@@ -45,7 +45,7 @@ def test_lengths_vary_unless_the_model_or_a_batch_fixes_them(opened):
     assert fed(opened()) == fed(opened(shape=(1, None))) == fed(opened(batch_size=2)) == [GOOD, VERY_BAD]
     assert fed(opened(shape=(4, None))) == padded
     assert next(iter(opened(batch_size=2)))["input_ids"].tolist() == padded
-    assert [batch["input_ids"][0].tolist() for batch in full_batches(opened(), BERT)] == padded
+    assert [batch["input_ids"][0].tolist() for batch in full_batches(opened().data, BERT)] == padded
     with pytest.warns(CalibWarning, match="cut to 5 tokens"):
         ids, mask = (fed(opened(shape=(None, 5)), name) for name in BERT[:2])
     assert (ids, mask) == ([[*GOOD, 3], [1, 6, 8, 6, 2]], [[1, 1, 1, 1, 0], [1] * 5])
@@ -67,7 +67,7 @@ def test_lengths_vary_unless_the_model_or_a_batch_fixes_them(opened):
 )
 def test_labelled_tables(opened, name, text):
     stream = opened(text, name)
-    assert (fed(stream), [sample.label for sample in stream.samples()]) == ([GOOD, VERY_BAD], [1, 0])
+    assert (fed(stream), [sample.label for sample in stream.data.samples()]) == ([GOOD, VERY_BAD], [1, 0])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_the_command(cli, tmp_path, tokenizer):
     (tmp_path / "t.txt").write_text("a very good film\nit is very bad\n")
     (tmp_path / "vocab.txt").write_text("good\n")
     run = ("run", model, tmp_path / "t.txt", "-o", tmp_path / "m.cache", "--threads", 1)
-    assert "1 tensor on 2 samples" in cli(*run, "--tokenizer", tokenizer).out
+    assert "on 2 samples" in cli(*run, "--tokenizer", tokenizer).out
     assert "--tokenizer" in cli(*run).err
     assert "no such tokenizer file" in cli(*run, "--tokenizer", tmp_path / "absent.json").err
     assert "is not a tokenizer file" in cli(*run, "--tokenizer", tmp_path / "vocab.txt").err

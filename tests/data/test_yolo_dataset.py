@@ -38,14 +38,14 @@ def levels(stream):
 )
 def test_train_calibrates_and_val_judges(root, place, text):
     stream = opened(root / place, text)
-    assert (levels(stream), levels(stream.validation())) == ([1, 2, 3], [8, 9])
-    first = next(stream.validation().samples())
-    assert stream.dataset.label_file(first.name) == root / "labels/val/8.x.txt"
+    assert (levels(stream), levels(BatchStream.over(stream.data.validation()))) == ([1, 2, 3], [8, 9])
+    first = next(stream.data.validation().samples())
+    assert stream.data.yolo.label_file(first.name) == root / "labels/val/8.x.txt"
 
 
 @pytest.mark.parametrize("names", ["[cat, no, 007]", "\n  0: cat\n  1: no\n  2: '007'"])
 def test_class_names_stay_text(root, names):
-    assert opened(root / "data.yaml", f"{SPLITS}names: {names}").dataset.names == {
+    assert opened(root / "data.yaml", f"{SPLITS}names: {names}").data.yolo.names == {
         0: "cat",
         1: "no",
         2: "007",
@@ -54,7 +54,7 @@ def test_class_names_stay_text(root, names):
 
 def test_only_the_split_in_use_must_be_there(root):
     stream = opened(root / "data.yaml", "train: elsewhere\nval: images/val")
-    assert levels(stream.validation()) == [8, 9]
+    assert levels(BatchStream.over(stream.data.validation())) == [8, 9]
     with pytest.raises(CalibError, match=r"images of 'train' are not at .*elsewhere.*datadir"):
         levels(stream)
 
@@ -78,7 +78,7 @@ def test_a_bad_image_of_a_split_is_listed_as_skipped(root):
 )
 def test_other_files_are_refused(root, text, message):
     with pytest.raises(CalibError, match=message):
-        opened(root / "data.yaml", text).validation()
+        opened(root / "data.yaml", text).data.validation()
 
 
 def test_the_labels_of_a_linked_split_are_found_beside_its_target(tmp_path):

@@ -88,8 +88,8 @@ def test_the_whole_demo_as_openvino_reads_its_nodes(core, tmp_path):
 
 @pytest.mark.slow
 def test_resnet18(core, resnet18, data, tmp_path):
-    stream = calib.BatchStream(data / "imagenet_val", batch_size=16, preprocess="imagenet").for_model(
-        load_model(resnet18)
+    stream = calib.BatchStream(data / "imagenet_val", batch_size=16, preprocess="imagenet").for_inputs(
+        load_model(resnet18).inputs
     )
     images = next(iter(stream))
     assert_holds(core, resnet18, calib.export(resnet18, minmax(resnet18, images)), images, tmp_path)

@@ -25,7 +25,7 @@ def model(tmp_path):
 
 
 def takes_the_gpu(model, data, device="auto", threads=4, **size):
-    workload = Workload(model, calib.BatchStream(data).for_inputs(model.inputs), **size)
+    workload = Workload(model, calib.BatchStream(data).data.for_inputs(model.inputs), **size)
     return choice.choose_device(device, threads, workload=workload) == "the GPU"
 
 

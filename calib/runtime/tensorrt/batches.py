@@ -1,4 +1,4 @@
-"""A stream's samples in the batches that TensorRT reads: all of one shape, and all full."""
+"""A dataset's samples in the batches that TensorRT reads: all of one shape, and all full."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -7,30 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from calib.data.batch_stream import BatchStream
 from calib.data.batching import decoded, grouped, stacked
+from calib.data.dataset import Dataset
 from calib.data.feeder import Decoded
 from calib.errors import CalibError, did_you_mean, warn
 from calib.graph.inputs import Feeds, InputSpec, fixed_batch, shape_text
 from calib.text import some
 
 
-def full_batches(stream: BatchStream, names: Sequence[str]) -> Generator[Feeds, None, None]:
+def full_batches(dataset: Dataset, names: Sequence[str]) -> Generator[Feeds, None, None]:
     """Batches of the inputs `names`, of the model's own batch size if it has one.
 
     TensorRT reads a whole batch whatever it is given, so a short one repeats its samples: zeros or
     the previous batch's leftovers would be counted as data.
     """
-    inputs = stream.feeder.inputs
-    rows = decoded(stream.samples(one_shape=True), stream.feeder, stream.on_bad_sample)
+    inputs = dataset.feeder.inputs
+    rows = decoded(dataset.samples(one_shape=True), dataset.feeder, dataset.on_bad_sample)
     head, first = list(islice(rows, 1)), None
-    size = stream.pass_size if fixed_batch(inputs) else stream.batch_size
+    size = dataset.pass_size if fixed_batch(inputs) else dataset.batch_size
     if head and not head[0].is_one_row:  # A whole input, such as [3, H, W], has no batch axis to fill.
         size = 1
     for group in grouped((_as_asked(row, names, has_model=bool(inputs)) for row in chain(head, rows)), size):
         first = first or group[0]
         for row in group:
-            _check_same_shape(row.feeds, first.feeds, stream.source.name)
+            _check_same_shape(row.feeds, first.feeds, dataset.source.name)
         batch = stacked(group, size).feeds
         if not inputs and first is group[0]:
             shapes = ", ".join(f"'{name}' as {shape_text(a.shape)} {a.dtype}" for name, a in batch.items())

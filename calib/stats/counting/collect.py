@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, islice
 
-from calib.data.batch_stream import BatchStream
-from calib.data.model_and_data import model_and_stream
+from calib.data.batch_stream import DataLike
+from calib.data.dataset import Dataset
+from calib.data.model_and_data import model_and_dataset
 from calib.data.sample import Sample
-from calib.data.sources import Data
 from calib.errors import CalibError, notify, option, warn
 from calib.files import PathLike
 from calib.graph.load import ModelLike
@@ -31,7 +31,7 @@ _LOT_WHEN_KEEPING = 128
 
 def collect(
     model: ModelLike,
-    data: BatchStream | Data,
+    data: DataLike,
     *,
     plugins: Plugins = (),
     match_tensorrt: bool = False,
@@ -68,31 +68,31 @@ def collect(
         calib.collect("model.onnx", images).table("entropy").write("model.cache")
     """
     budget = device.memory if memory is None and isinstance(device, Device) else Budget(memory)
-    loaded, stream = model_and_stream(model, data, plugins)
+    loaded, dataset = model_and_dataset(model, data, plugins)
     if loaded.has_qdq:
         raise CalibError(
             f"{loaded.name} has Q/DQ nodes, so it is already quantized and TensorRT would ignore a table. "
             "Calibrate the float model; to read these scales, use: calib convert"
         )
-    if match_tensorrt and (scheduler or stream.shard[1] > 1):
+    if match_tensorrt and (scheduler or dataset.shard[1] > 1):
         raise CalibError(
             f"{option('match_tensorrt')} takes the batches in order, so it cannot be used with {option('shard')} "
             f"or {option('scheduler')}. Leave out one or the other."
         )
-    stream = stream.for_inputs(loaded.inputs)
+    dataset = dataset.for_inputs(loaded.inputs)
     # A replay divides each tensor by a range of its own, so no histogram follows from another.
     derivations = derivations_for(loaded, derive=not match_tensorrt)
     job = CountingJob(
         loaded,
         derivations.measured,
-        stream.feeder,
-        stream.skip_bad,
+        dataset.feeder,
+        dataset.skip_bad,
         budget.stated and budget.total,
-        stream.stated_batch_size,
+        dataset.stated_batch_size,
     )
-    collection = Collection(derivations, stream, replay=match_tensorrt, kept=keep)
+    collection = Collection(derivations, dataset, replay=match_tensorrt, kept=keep)
     model_files = filter(None, (loaded.path, *loaded.weight_files))
-    check_outputs([(checkpoint, STATISTICS)], inputs=chain(model_files, stream.source.files))
+    check_outputs([(checkpoint, STATISTICS)], inputs=chain(model_files, dataset.source.files))
     saver = Checkpoint(checkpoint, checkpoint_seconds)
     if resume and (saved := saver.load()):
         collection.restore(saved)
@@ -100,16 +100,16 @@ def collect(
         notify(f"Resuming after {counted(saved.samples, 'sample')}.")
 
     with (
-        _counter(job, stream, device, threads, scheduler, collection.platforms) as counter,
-        progress_bar("Calibrating", stream.count, done=collection.position) as advance,
+        _counter(job, dataset, device, threads, scheduler, collection.platforms) as counter,
+        progress_bar("Calibrating", dataset.count, done=collection.position) as advance,
         saver.catching_stop_signals(),
     ):
         while not collection.is_finished:
             lot: Iterator[Sample]
             if match_tensorrt:
-                lot = islice(collection.take(), stream.batch_size)
+                lot = islice(collection.take(), dataset.batch_size)
             else:
-                fetch = next if stream.source.count else saver.next_unless_stopped
+                fetch = next if dataset.source.count else saver.next_unless_stopped
                 lot = _until_due(collection.take(fetch), saver, loaded.batch, keep is not None)
             collection.count(counter, lot, advance)
             if saver.is_due and collection.samples and (saver.stop_requested or not collection.is_finished):
@@ -126,7 +126,7 @@ def collect(
 @contextmanager
 def _counter(
     job: CountingJob,
-    stream: BatchStream,
+    dataset: Dataset,
     device: str | Device,
     threads: int | None,
     scheduler: str | None,
@@ -134,7 +134,7 @@ def _counter(
 ) -> Iterator[Counter]:
     """Adds the name of each device that takes part to `platforms`."""
     if scheduler is None:
-        chosen = choose_device(device, threads, workload=Workload(job.model, stream))
+        chosen = choose_device(device, threads, workload=Workload(job.model, dataset))
         platforms.add(chosen.name)
         with closing(counter_on(chosen, job)) as local:
             yield local

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from calib.data.batch_stream import BatchStream
+from calib.data.dataset import Dataset
 from calib.data.sample import Sample
 from calib.errors import CalibError, option
 from calib.graph.model import Model
@@ -40,10 +40,10 @@ class Collection:
     """`position` samples are behind it, each of them counted or skipped."""
 
     def __init__(
-        self, derivations: Derivations, stream: BatchStream, *, replay: bool, kept: Kept | None
+        self, derivations: Derivations, dataset: Dataset, *, replay: bool, kept: Kept | None
     ) -> None:
-        self._derivations, self._stream, self._is_replay = derivations, stream, replay
-        self._remaining = stream.samples()
+        self._derivations, self._dataset, self._is_replay = derivations, dataset, replay
+        self._remaining = dataset.samples()
         self._tally, self._kept = Tally(), kept
         self._has_all_summaries = True
         self._replays: dict[str, Replay] = {}
@@ -92,10 +92,12 @@ class Collection:
         self.platforms.update(saved.provenance.devices)
 
     def provenance(self, *, resumable: bool = False) -> Provenance:
-        model, stream = self._derivations.model, self._stream
-        identity = stream.source.identity(self._latest if resumable else None)
+        model, dataset = self._derivations.model, self._dataset
+        identity = dataset.source.identity(self._latest if resumable else None)
         resume_at = self.position if resumable else None
-        part = Part(stream.source.name, identity, self.samples, *stream.selection, *stream.shard, resume_at)
+        part = Part(
+            dataset.source.name, identity, self.samples, *dataset.selection, *dataset.shard, resume_at
+        )
         ranges = dict(self._input_ranges)
         for spec in model.inputs:
             for half in self._tally.halves:
@@ -105,13 +107,13 @@ class Collection:
         return Provenance(
             model=model.name,
             model_sha256=model.sha256,
-            preprocessing=stream.preprocessing,
+            preprocessing=dataset.preprocessing,
             parts=(part,),
             platforms=tuple(sorted({*self.platforms, *self._references})),
             input_ranges=ranges,
-            skipped=tuple(sorted({*stream.source.skipped, *self._tally.skipped})),
+            skipped=tuple(sorted({*dataset.source.skipped, *self._tally.skipped})),
             left_out=model.left_out,
-            replay_batch_size=stream.batch_size if self._is_replay else None,
+            replay_batch_size=dataset.batch_size if self._is_replay else None,
         )
 
     def statistics(self, *, resumable: bool = False) -> Statistics:
@@ -120,7 +122,7 @@ class Collection:
             remedy = f"Check the data, and any {option('first_batch')} or {option('shard')}."
             if provenance.skipped:
                 remedy = f"Every sample was skipped; the first: {provenance.skipped[0]}"
-            raise CalibError(f"{self._stream.source.name} has no samples to calibrate on. {remedy}")
+            raise CalibError(f"{self._dataset.source.name} has no samples to calibrate on. {remedy}")
         counted = dict.fromkeys(self._tally.halves[0] | self._tally.halves[1], Histogram())
         halves = [self._derivations.completed(counted | half) for half in self._tally.halves]
         tensors = self._derivations.tensors(halves[0])

@@ -20,14 +20,14 @@ def stream(tmp_path):
 @pytest.fixture
 def helped(stream, monkeypatch):
     """A decoder whose one worker has started, and the samples that this process decodes from then on."""
-    decoder = Decoder(stream.feeder, 1)
+    decoder = Decoder(stream.data.feeder, 1)
     own, decode = [], decoding.decode
     monkeypatch.setattr(
         decoding, "decode", lambda feeder, sample: own.append(sample.index) or decode(feeder, sample)
     )
     for _ in range(300):
         own.clear()
-        list(decoder.decoded(stream.samples()))
+        list(decoder.decoded(stream.data.samples()))
         if 0 not in own:
             break
         time.sleep(0.1)
@@ -45,7 +45,7 @@ def assert_decoded(samples):
 
 def test_workers_keep_the_order_and_leave_errors_to_this_process(stream, helped):
     decoder, own = helped
-    assert_decoded(decoder.decoded(stream.samples()))
+    assert_decoded(decoder.decoded(stream.data.samples()))
     assert own == [250]
 
 
@@ -54,5 +54,5 @@ def test_nothing_is_lost_when_a_worker_dies(stream, helped):
     for worker in decoder._workers.values():
         worker._process.kill()
         worker._process.wait()
-    assert_decoded(decoder.decoded(stream.samples()))
+    assert_decoded(decoder.decoded(stream.data.samples()))
     assert len(own) == 251
