@@ -43,6 +43,7 @@ def run_commands(page, cli):
 def run_session(page, cli):
     """`...` stands for any lines, and a figure may differ by what another processor's rounding explains."""
     (session,) = blocks(page, "console")
+    session = session.replace("\\\n", "")
     for command, shown in re.findall(r"^\$ calib (.*)\n((?:(?!\$).*\n)*)", session, re.MULTILINE):
         printed = cli(*shlex.split(command)).out
         pattern = "".join(
@@ -78,6 +79,11 @@ def test_the_readme_takes_a_model_of_ones_own(cli, checkout, data, resnet18):
 def test_getting_started_runs(cli, checkout):
     run_commands("docs/guides/getting-started.md", cli)
     run_session("docs/guides/getting-started.md", cli)
+
+
+@pytest.mark.slow
+def test_eval_prints_what_its_page_shows(cli, checkout):
+    run_session("docs/evaluate.md", cli)
 
 
 @pytest.mark.slow
@@ -144,7 +150,9 @@ def test_every_help_has_an_example(name, cli):
 def test_the_architecture_names_files_that_exist():
     paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
     assert paths
-    assert [each for each in paths if not (ROOT / "calib" / each).exists() and not (ROOT / each).exists()] == []
+    assert [
+        each for each in paths if not (ROOT / "calib" / each).exists() and not (ROOT / each).exists()
+    ] == []
 
 
 def test_the_readme_leads_to_every_page():

@@ -25,7 +25,12 @@ PROMISES = {
     "3": ["The input scale is off by 255", "Passed: False", "good is close", "suspect loses too much"],
     "4": ["Same scales: True", "old cache loses too much", "tuned.onnx is close", "Passed: True"],
     "5": ["The entropy table loses too much", "INT8 is close", "FP8 is close"],
-    "6": ["Calibrated on both"],
+    "6": [
+        "Tables: Most scales changed",
+        "Statistics: The data has not drifted",
+        "darker",
+        "Calibrated on both",
+    ],
 }
 
 
