@@ -1,16 +1,17 @@
-"""What a model takes."""
+"""What a model takes. It imports no ONNX, for which the processes that decode for the GPU must not wait."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:  # The processes that decode for the GPU must not wait for ONNX.
-    from calib.graph.first_axis import FirstAxis
-
 Feeds = dict[str, NDArray[Any]]
+# What an input's first axis counts.
+# "batch": its rows are samples. "mixed": its rows affect each other, or its name says that they are parts.
+# "pooled": they do, and no output has a row for each.
+FirstAxis = Literal["batch", "mixed", "pooled", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class InputSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
-    first_axis: "FirstAxis" = field(default="unknown", compare=False)
+    first_axis: FirstAxis = field(default="unknown", compare=False)
     metadata: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:

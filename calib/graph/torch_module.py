@@ -18,6 +18,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from calib.errors import CalibError, require
+from calib.graph.operators import Trait, has_trait
 from calib.outputs import EXPORTED_MODEL, MODEL_MARK
 from calib.text import some
 
@@ -25,7 +26,6 @@ from calib.text import some
 _OPSET = 18
 # The path of each module around a node, outermost first, and then the name of the traced operation.
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class TorchModule(Protocol):
@@ -193,7 +193,9 @@ def _name_after_modules(graph: ir.Graph, module: Any) -> None:
         owners = [
             str(each.name).removesuffix(".weight") for each in node.inputs if each and each.is_initializer()
         ]
-        paths = [path for path in (scope, *owners) if path and path in layers and node.op_type in _LAYERS]
+        paths = [
+            path for path in (scope, *owners) if path and path in layers and has_trait(node, Trait.LAYER)
+        ]
         name = paths[0] if paths else f"{scope or graph.name}/{node.op_type}"
         node.name = f"{name}:{uses[name]}" if uses[name] else name
         uses[name] += 1

@@ -135,7 +135,7 @@ def test_after_a_failure_nothing_is_written_and_it_is_raised(
     drive, read, tmp_path, data, names, interrupt, raised, message
 ):
     table = tmp_path / "t.cache"
-    table.write_text("old")
+    calib.Table({"old": 1.0}).write(table)
     native = calib.Int8EntropyCalibrator(data(), 0, table, read_cache=False).tensorrt(two_inputs(tmp_path))
     builder, finished = drive(native), []
 
@@ -147,7 +147,7 @@ def test_after_a_failure_nothing_is_written_and_it_is_raised(
 
     with pytest.raises(raised, match=message), native:
         build()
-    assert (finished, table.read_text()) == ([None], "old")
+    assert (finished, list(calib.Table.read(table))) == ([None], ["old"])
 
 
 def test_a_ctrl_c_that_the_bindings_swallow_writes_nothing(drive, read, tmp_path):

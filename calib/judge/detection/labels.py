@@ -12,7 +12,7 @@ from unicodedata import normalize
 import numpy as np
 
 from calib.errors import CalibError
-from calib.files import decode_text, read_bytes, text_lines
+from calib.files import read_text, text_lines
 from calib.judge.detection.average_precision import GroundTruth
 from calib.judge.detection.boxes import Boxes, from_centres, iou
 from calib.judge.detection.layout import Size
@@ -64,7 +64,7 @@ class CocoLabels:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            document = json.loads(decode_text(read_bytes(path)))
+            document = json.loads(read_text(path))
             self._names = {
                 int(each["id"]): str(each.get("name") or each["id"]) for each in document["categories"]
             }
@@ -122,7 +122,7 @@ BoxLabels = YoloLabels | CocoLabels
 def read_labels(path: Path, keypoints: int | None = None, *, are_rotated: bool = False) -> Boxes:
     """One image's boxes, as fractions of its size. A polygon gives its bounding box, and keypoints are ignored."""
     corners, classes, spreads = [], [], []
-    for number, line in text_lines(decode_text(read_bytes(path)), path):
+    for number, line in text_lines(read_text(path), path):
         try:
             # Spreadsheets in many languages write a decimal comma.
             label, *values = (float(word.replace(",", ".")) for word in line.split())
