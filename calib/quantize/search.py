@@ -20,8 +20,8 @@ from calib.quantize.steps.probe import Part
 from calib.quantize.steps.step import Candidate, Context, Step, Trial
 
 METHODS_STAGE, FLOAT_LAYERS = "methods", "float layers"
-# It is seldom far from the best method, so another has to do clearly better.
-SAFE_METHOD, _SAFE_METHODS_LEAD = "mse", 0.9
+# It is seldom far from the best method, so another has to prove itself against it.
+SAFE_METHOD = "mse"
 # All methods run on the first few samples, and on the rest only the best, if they are this close to each other.
 _HEAT_SAMPLES, _FINALISTS, _HEAT_MARGIN = 16, 2, 1.25
 # What is only just good on the samples that chose it is seldom good on others.
@@ -100,12 +100,14 @@ class Search:
         few = _HEAT_SAMPLES if len(starts) > 1 and context.choosing.samples > _HEAT_SAMPLES else None
         trials = {name: Trial(name, start, context.score(start, few)) for name, start in starts.items()}
         standings = {name: _standing(trial) for name, trial in trials.items()}
-        leaders = sorted(standings, key=standings.__getitem__)[:_FINALISTS]
-        finalists = [name for name in leaders if standings[name] <= _HEAT_MARGIN * standings[leaders[0]]]
+        close = [name for name in standings if standings[name] <= _HEAT_MARGIN * min(standings.values())]
+        finalists = sorted(close, key=lambda name: (name != SAFE_METHOD, standings[name]))[:_FINALISTS]
         for name in finalists if few else ():
             trials[name] = Trial(name, starts[name], context.score(starts[name]))
         self._tried += [(name, trial.score) for name, trial in trials.items()]
-        return min((trials[name] for name in finalists), key=_standing)
+        best = min((trials[name] for name in finalists), key=_standing)
+        is_luck = SAFE_METHOD in finalists and not best.beats(trials[SAFE_METHOD])
+        return trials[SAFE_METHOD] if is_luck else best
 
     def _through(self, current: Trial, steps: Sequence[Step]) -> Trial:
         context = self._context
@@ -196,5 +198,5 @@ def _standing(trial: Trial) -> float:
     """The loss is what matters, but a few samples near a decision rule it. Plain noise is steady, so both count."""
     sqnr_db = trial.score.evaluation.sqnr_db
     noise = 1 if math.isnan(sqnr_db) else 10 ** (-sqnr_db / 10)
-    standing = math.sqrt(trial.loss * noise) * (_SAFE_METHODS_LEAD if trial.step == SAFE_METHOD else 1)
+    standing = math.sqrt(trial.loss * noise)
     return math.inf if math.isnan(standing) else standing
