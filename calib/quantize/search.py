@@ -134,7 +134,7 @@ class Search:
     def _with_float_layers(self, unfinished: Trial) -> Trial:
         goal, last_steps = self._goal, self._target.last_steps
         if goal.is_a_budget:
-            parts = self._ranking(unfinished, 1) if goal.max_float else []
+            parts: Sequence[Part] = self._ranking(unfinished, 1) if goal.max_float else []
             start = self._noted(self._without(unfinished, parts)) if parts else unfinished
             return self._through(start, last_steps)
         result = self._through(unfinished, last_steps)

@@ -104,7 +104,8 @@ class Cache:
         parts = [Part(tuple(names), sum(map(self._edges, names), ())) for names in families.values()]
         allowed = _UNMEASURABLE * max(prober.loss(candidate.plan), _UNMEASURABLE)
         harms = survey(parts, lambda edges: max(loss(edges, preferred) - loss(edges, scales), 0) / allowed)
-        harmful, total = set(), 0.0
+        harmful: set[str] = set()
+        total = 0.0
         for part, harm in reversed(harms.items()):
             if (total := total + harm) > 1:
                 harmful.update(part.names)

@@ -37,7 +37,7 @@ def _restore_scores(candidate: Candidate, context: Context) -> Candidate:
     editor, is_moved = Editor(edited.ir.graph), False
     for name, (channels, logits) in fp32.items():
         wanted, found = (
-            np.sort(np.concatenate([each[at] for at in channels] or [[]]))[::-1]
+            np.sort(np.concatenate([np.zeros(0), *(each[at] for at in channels)]))[::-1]
             for each in (logits, quantized[name][1])
         )
         if _FEWEST_SEEN <= (seen := int((wanted > _SEEN).sum())) <= len(found):

@@ -56,7 +56,8 @@ def assert_same_on_both(model, data, **options):
     assert on_gpu.extremes == on_cpu.extremes
     for name, right in vars(on_cpu.summaries).items():
         if name != "tensors":
-            rtol = 1e-2 if name == "tones" else 1e-5  # Tones are worked out in the input's own type.
+            # Tones are worked out in the input's own type, and the CPU sums a million levels in float32.
+            rtol = {"tones": 1e-2, "levels": 2e-3}.get(name, 1e-5)
             np.testing.assert_allclose(getattr(on_gpu.summaries, name), right, rtol, 1e-5, err_msg=name)
     return on_gpu
 
