@@ -47,7 +47,7 @@ def summary(result: "Result") -> Iterator[str]:
         columns(result.rows),
         _steps(result),
         _figures(result) if measured else [result.caption],
-        _breakdowns(measured[0]) if measured else (),
+        _breakdowns(measured[0]) if measured and not _is_made(result) else (),
         *(_layers(each) for each in result.outcomes if _is_made(result)),
         *map(_sensitivity, result.outcomes),
         _files(result),

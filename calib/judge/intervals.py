@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.special import fdtri
 
 _Z = 1.959964
 _RESAMPLES = 200
@@ -33,6 +34,11 @@ def drop_interval(lost: int, won: int, total: int) -> Interval:
 def least_mean(values: Sequence[float]) -> float:
     """The lower end of the interval of a mean."""
     return float(np.mean(values) - _Z * np.std(values) / math.sqrt(max(1, len(values) - 1)))
+
+
+def least_noise(ratio: float, rows: int) -> float:
+    """The lower end of the interval of a ratio of noise to variance, both measured on so many rows."""
+    return float(ratio / fdtri(max(1, rows), max(1, rows - 1), 0.975))
 
 
 def bootstrap_interval(figure: Callable[[np.ndarray], float], total: int) -> Interval:

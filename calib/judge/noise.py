@@ -75,6 +75,10 @@ class Spread:
         return ratio_of(noise, variation or squares)
 
     @property
+    def rows(self) -> int:
+        return int(sum(sums[0, 0] for sums in self._sums.values()))
+
+    @property
     def width(self) -> int:
         return max(self._sums, default=0)
 

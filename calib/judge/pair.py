@@ -14,6 +14,7 @@ from calib.graph.inputs import Feeds
 
 # More rows than a model has queries, and too many to match one to one.
 _MOST_ROWS_TO_MATCH = 1000
+_LEAST_IMAGE_SIDE, _LEAST_MAP_SIDE = 32, 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,21 @@ class Pair:
         if quantized.dtype.kind != "f" or (finite := np.isfinite(quantized)).all():
             return False
         return fp32.shape != quantized.shape or bool((np.isfinite(fp32) & ~finite).any())
+
+    @property
+    def takes_image(self) -> bool:
+        """An image may lack its batch axis or its channels, and then has the rank of a sequence."""
+        return any(
+            each.ndim > 3 or (each.ndim == 3 and (len(each) > 1 or min(each.shape[1:]) >= _LEAST_IMAGE_SIDE))
+            for each in self.feeds.values()
+        )
+
+    def is_map(self, name: str) -> bool:
+        """Whether an output is one plane with the image's proportions, as a mask or a depth map is."""
+        sides, (height, width) = self.fp32[name].squeeze().shape, self.geometry.canvas
+        if len(sides) != 2 or min(sides) < _LEAST_MAP_SIDE or not self.takes_image:
+            return False
+        return abs(sides[0] * width - sides[1] * height) <= max(height, width)
 
     def unpadded(self, array: np.ndarray) -> np.ndarray:
         if (real := self._real_tokens) is None:

@@ -222,12 +222,18 @@ def _notes(
             f"It is not certain that {some(doubtful, 3)} holds scores for classes, so it is also judged as what else "
             f"it may be. If it does, give labels or set {option('task')} to classify."
         )
-    elif all(judge.task == "none" for judge in judges) and not rules.metric:
+    elif all(judge.task == "none" for judge in judges) and not rules.metric and _may_detect(example, outputs):
         shapes = shapes_of({name: example.fp32[name] for name in outputs[:3]})
         yield (
             f"The outputs ({shapes}) are of no kind that calib knows, so they are judged as numbers. For a detector "
             f"give {option('decode')}, and for a score of your own {option('metric')}."
         )
+
+
+def _may_detect(example: Pair, outputs: Sequence[str]) -> bool:
+    """Otherwise numbers are just what the user expects them to be judged as."""
+    has_rows = any(example.fp32[name].squeeze().ndim > 1 for name in outputs)
+    return has_rows and example.takes_image
 
 
 def _check_float(pair: Pair, outputs: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Turns a table or a Q/DQ model into a graph that computes, in float, what an INT8 engine would."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
@@ -43,8 +43,8 @@ class Simulation:
 
     @property
     def precision(self) -> str:
-        """The narrowest that any layer has. A model that is all in FP32 has failed to be INT8."""
-        used = {layer.precision for layer in self.layers}
+        """The narrowest that any layer has. A cache with none in INT8, or a model all in FP32, has failed to be INT8."""
+        used = {layer.precision for layer in self.layers if self.mode != "cache"}
         return next((each for each in (*QUANTIZED, "fp16") if each in used), "int8")
 
 
@@ -68,7 +68,7 @@ def simulation(
     return Simulation(
         quantized,
         "qdq" if mode == "qdq" else "cache",
-        layer_rows(plain, plan, reasons, costs),
+        layer_rows(plain, plan, reasons, costs) if mode == "qdq" else cache_rows(plain, plan, costs),
         speed,
         tensorrt,
     )
@@ -85,6 +85,12 @@ def layer_rows(model: Model, plan: Plan, reasons: Mapping[str, str], costs: Cost
         )
         for name, precision in precisions(model, plan).items()
     ]
+
+
+def cache_rows(model: Model, plan: Plan, costs: Costs | None) -> list[LayerRow]:
+    """A cache is built with FP16 enabled, so that is what its float layers run in."""
+    rows = layer_rows(model, plan, plan.float_layers, costs)
+    return [row if row.precision in QUANTIZED else replace(row, precision="fp16") for row in rows]
 
 
 def planned(model: Model, given: Quantized, mode: str) -> tuple[Model, Plan, str]:

@@ -28,7 +28,7 @@ from calib.quantize.result import Outcome
 from calib.quantize.samples import draw
 from calib.quantize.scorer import Scorer
 from calib.quantize.search import SAFE_METHOD
-from calib.quantize.simulation import layer_rows
+from calib.quantize.simulation import cache_rows
 from calib.quantize.targets import Cache
 from calib.runtime.batches import Batches
 from calib.runtime.choice import Workload, choose_device
@@ -189,7 +189,7 @@ def _judged(bench: Bench, target: Cache, table: Table, name: str, found: Found |
         name,
         "cache",
         evaluation=bench.evaluate(simulated(target.model, plan), found),
-        layers=layer_rows(target.model, plan, plan.float_layers, costs),
+        layers=cache_rows(target.model, plan, costs),
         tensorrt=_how_to_build(bench.job.model, table),
         speed=costs.forecast(plan) if plan.quantized_layers else None,
     )

@@ -79,7 +79,8 @@ def _recognise(output: str, transposed: bool, examples: Sequence[Example]) -> Jo
     if coding == "centres" and not layout.are_sizes(boxes):
         return None
     in_fractions = layout.are_fractions(boxes)
-    if in_fractions and _are_all_scores(rows):
+    # Nearly all of a detector's scores are low. With no anchors to go by either, these are just numbers from 0 to 1.
+    if in_fractions and (_are_all_scores(rows) or (not per_cell and np.median(scores) > _CONFIDENT)):
         return None
     if (
         not (per_cell or transposed)

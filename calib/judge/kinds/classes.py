@@ -26,7 +26,7 @@ from calib.judge.judge import (
     Part,
 )
 from calib.judge.kinds.embeddings import USUAL_WIDTHS, ends_in_norm
-from calib.judge.kinds.numbers import variety
+from calib.judge.kinds.numbers import holds_labels, source_of, variety
 from calib.judge.noise import Spread, decibels, energy, ratio_of
 from calib.judge.pair import Pair, shapes_of
 from calib.judge.rules import Rules
@@ -44,6 +44,7 @@ _MANY_CLASSES = 100
 # No logit lies further from the others than this, as pixels or prices do.
 _WIDEST_LOGITS = 100
 _DECISIVE = 0.75
+_LEVEL = 0.05
 _FEW_SAMPLES = 32
 
 
@@ -60,7 +61,9 @@ class Reading:
     def of(cls, hearing: Hearing, name: str, axis: int, *, is_stated: bool) -> "Reading | None":
         """None if the values cannot be scores for classes."""
         arrays, value = hearing.arrays(name), hearing.model.values[name]
-        if any(each.dtype.kind != "f" or not each.size or each.shape[axis] < 2 for each in arrays):
+        if holds_labels(hearing, name) or any(
+            each.dtype.kind != "f" or not each.size or each.shape[axis] < 2 for each in arrays
+        ):
             return None
         alike = [_some_rows(each, axis) for each in arrays if each.shape[axis] == arrays[0].shape[axis]]
         rows = np.concatenate(alike).astype(np.float64)
@@ -68,14 +71,17 @@ class Reading:
         are_logarithms = rows.max() <= 0 and np.allclose(np.exp(rows).sum(1), 1, atol=1e-2)
         if is_stated or are_probabilities or are_logarithms:
             return cls(axis, are_probabilities, is_known=True, is_sure=True)
-        last = value.producer()
-        if ends_in_norm(value) or (last and has_trait(last, Trait.BOUNDED)):
+        if ends_in_norm(value) or has_trait(source_of(value).producer(), Trait.BOUNDED):
             return None
-        if np.median(np.ptp(rows, axis=1)) > _WIDEST_LOGITS:
+        widths = np.ptp(rows, axis=1)
+        if np.median(widths) > _WIDEST_LOGITS:
             return None
         if rows.shape[1] >= _MANY_CLASSES:
             stands_out = _one_stands_out(rows)
             return cls(axis, are_probabilities=False, is_known=stands_out, is_sure=stands_out)
+        # Heat maps are level but for a few peaks, and which is highest elsewhere is chance.
+        if np.median(widths) < _LEVEL * widths.max():
+            return None
         # Values that rise and fall together, as a forecast's do, are not rivals.
         if len(rows) > 1 and rows.mean(1).var() > 10 * (rows - rows.mean(1, keepdims=True)).var(0).mean():
             return None
@@ -113,6 +119,8 @@ class Scores(Judge):
     _sums: Counter[str] = field(init=False, default_factory=Counter)
     _shifts: list[float] = field(init=False, default_factory=list)
     _answers: Counter[int] = field(init=False, default_factory=Counter)
+    # The noise and the signal in each row's mean, which matters if these are no logits but angles or a flow.
+    _levels: np.ndarray = field(init=False, default_factory=lambda: np.zeros(2))
     limits = SHIFT
 
     @classmethod
@@ -149,6 +157,9 @@ class Scores(Judge):
         )
         self._sums.update(rows=len(fp32), agreed=int((before == after).sum()))
         self._sums.update(signal=energy(fp32), noise=energy(quantized - fp32))  # type: ignore[call-overload]
+        if not self.reading.is_known:
+            levels = [each.mean(self.reading.axis) for each in pair.both(self.outputs[0])]
+            self._levels += fp32.shape[1] * np.array([energy(levels[1] - levels[0]), energy(levels[0])])
         return fp32, quantized
 
     def _answers_in(
@@ -176,6 +187,12 @@ class Scores(Judge):
             ),
             Check(ratio, self._noise_limits, noise, is_enough),
         ]
+        if not self.reading.is_known:
+            moved = ratio_of(self._levels[0], self._levels[1] + self._sums["signal"])
+            together = (
+                f"The values of '{self.outputs[0]}' move together, with an SQNR of {decibels(moved):.1f} dB."
+            )
+            checks.append(Check(moved, _NOISE_IF_GUESSED, together, is_enough))
         if self.is_likely:
             is_beyond_chance = 1 - share_interval(agreed, rows)[1] > _CHANGED.good
             checks.append(Check(1 - agreed / rows, _CHANGED, f"{changes}.", is_beyond_chance))

@@ -12,7 +12,7 @@ from calib.judge.detection import extras, joined, listed, paired
 from calib.judge.detection.average_precision import SIZES, AveragePrecision, GroundTruth
 from calib.judge.detection.boxes import Boxes, likeness, matched, suppress
 from calib.judge.detection.labels import NOTHING, BoxLabels, YoloLabels
-from calib.judge.detection.layout import Anchors, Example, Layout, Size, UserLayout
+from calib.judge.detection.layout import Anchors, Example, Layout, Size, UserLayout, anchors_per_cell
 from calib.judge.detection.stated import stated_layout
 from calib.judge.intervals import Interval, bootstrap_interval, share_interval
 from calib.judge.judge import (
@@ -218,8 +218,12 @@ class Detections(Judge):
         sums = self._sums
         ratios = [each.ratio for each in self._noise.values() if each.signal]
         ratio, is_inner = float(np.mean(ratios or [0])), any(name in self._noise for name in self.inner)
+        title = "SQNR before the head" if is_inner else "SQNR"
+        if not self.has_anchors and sums["fp32"]:
+            # Even in FP16 the model picks other queries among the many that see nothing, which would pass for noise.
+            ratio, title, is_inner = ratio_of(*self._drift), "SQNR of scores and boxes", False
         figures = [
-            Figure("sqnr_db", "SQNR before the head" if is_inner else "SQNR", decibels(ratio), "decibels"),
+            Figure("sqnr_db", title, decibels(ratio), "decibels"),
             Figure.paired("detections", "Detections", sums["fp32"], sums["quantized"], "number"),
             Figure.share("agreement", "FP32 detections kept", sums["kept"], sums["fp32"]),
             Figure("detections_invented", "Detections invented", sums["quantized"] - sums["kept"], "number"),
@@ -391,9 +395,14 @@ def _layout(hearing: Hearing, task: str, examples: Sequence[Example]) -> Layout 
     if rules.stated and task != "ssd" and (layout := stated_layout(rules.stated, examples[0])):
         return layout
     is_asked_for = rules.task != "auto"
-    takes_images = any(array.ndim > 2 for array in hearing.examples[0].feeds.values())
+    first = hearing.examples[0]
+    if not (is_asked_for or rules.box_labels):
+        maps = [name for name in hearing.outputs if first.is_map(name) and not _has_anchors(first, name)]
+        examples = [
+            ({name: each[name] for name in each if name not in maps}, size) for each, size in examples
+        ]
     gives_values = any(array.any() for outputs, _ in examples for array in outputs.values())
-    if is_asked_for or rules.box_labels or (takes_images and gives_values):
+    if is_asked_for or rules.box_labels or (first.takes_image and gives_values):
         for recognise in recognisers:
             if layout := recognise(examples):
                 return layout
@@ -403,6 +412,12 @@ def _layout(hearing: Hearing, task: str, examples: Sequence[Example]) -> Layout 
             f"Choose another task, or read the outputs with {option('decode')}."
         )
     return None
+
+
+def _has_anchors(example: Pair, name: str) -> bool:
+    return any(
+        anchors_per_cell(example.geometry.canvas, each) for each in example.fp32[name].shape if each > 1
+    )
 
 
 def _drift(fp32: Anchors, quantized: Anchors) -> tuple[float, float]:

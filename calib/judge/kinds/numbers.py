@@ -1,11 +1,15 @@
-"""Outputs of no other kind: floats as numbers, such as a regression or a depth map, and the rest by equality."""
+"""Outputs of no other kind: quantities as numbers, such as a regression or a depth map, and labels by equality."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
+from calib.graph.operators import Trait, has_trait, operator
+from calib.graph.queries import operand
+from calib.judge.intervals import least_mean, least_noise
 from calib.judge.judge import Change, Check, Figure, Hearing, Judge, Judgement, Limits
 from calib.judge.noise import Spread, decibels, energy
 from calib.judge.pair import Pair
@@ -13,7 +17,26 @@ from calib.text import counted
 
 # The share of the output's variance that is noise, which is what R² loses: 23 and 15 dB.
 NOISE = Limits(0.005, 0.03)
+# Scores that say yes or no have all their noise in the few that are in doubt. They lose about half as many points.
+_NOISE_IN_DECISIONS = Limits(0.015, 0.08)
+_DECIDED = 0.02
 _UNEQUAL = Limits(0.05, 0.12)
+# The last places of a top-k are near ties, which any noise decides.
+_RUNNERS_UP = Limits(0.2, 0.4)
+_DECIDING = (
+    "And",
+    "ArgMax",
+    "ArgMin",
+    "Equal",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+    "Not",
+    "Or",
+)
+# Integers that were rounded from floats are quantities if they take more values than this.
+_FEW_LEVELS = 16
 # So few channels are each a quantity of its own, such as a position or a score.
 _FEW_CHANNELS = 32
 # An axis that is longer than this, in an output with several, counts places and not channels.
@@ -24,14 +47,34 @@ _MOST_VALUES = 4096
 
 def numbers(hearing: Hearing) -> Iterator[Judge]:
     for name in hearing.outputs:
-        arrays = hearing.arrays(name)
-        if arrays[0].dtype.kind != "f":
+        arrays, last = hearing.arrays(name), source_of(hearing.model.values[name]).producer()
+        if (axis := _ranked_axis(hearing.model.values[name])) is not None:
+            yield Ranking((name,), axis)
+        elif holds_labels(hearing, name):
             yield Equality((name,))
-            continue
-        axis = _channel_axis(arrays)
-        # Probabilities share one scale, and one that stays near 0 does not matter for being noisy there.
-        has_units = any(each.size and (each.min() < 0 or each.max() > 1) for each in arrays)
-        yield Numbers((name,), axis, has_units, Spread(_rows(each, axis) for each in arrays))
+        else:
+            axis = _channel_axis(arrays)
+            # Probabilities share one scale, and one that stays near 0 does not matter for being noisy there.
+            has_units = any(each.size and (each.min() < 0 or each.max() > 1) for each in arrays)
+            limits = _NOISE_IN_DECISIONS if operator(last) == "Sigmoid" and _are_decided(arrays) else NOISE
+            yield Numbers((name,), axis, has_units, limits, Spread(_rows(each, axis) for each in arrays))
+
+
+def holds_labels(hearing: Hearing, name: str) -> bool:
+    """The type does not tell: a mask is often cast to float, and a sound or a depth map to integers."""
+    arrays, source = hearing.arrays(name), source_of(hearing.model.values[name])
+    last, kind = source.producer(), arrays[0].dtype.kind
+    if kind not in "iu":
+        return kind != "f" or operator(last) in _DECIDING
+    is_computed = has_trait(last, Trait.POINTWISE | Trait.LAYER) or operator(last) in (
+        "Floor",
+        "Resize",
+        "Round",
+    )
+    is_rounded = is_computed and source.dtype is not None and source.dtype.is_floating_point()
+    return not (
+        is_rounded and len(np.unique(np.concatenate([each.ravel() for each in arrays]))) > _FEW_LEVELS
+    )
 
 
 @dataclass
@@ -41,6 +84,7 @@ class Numbers(Judge):
     outputs: tuple[str, ...]
     axis: int | None
     has_units: bool
+    limits: Limits
     usual: Spread
     kind = "numbers"
     _spread: Spread = field(init=False, default_factory=Spread)
@@ -48,10 +92,10 @@ class Numbers(Judge):
 
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:
         noise, signal = self.usual.energies(*self._rows(pair))
-        parts = [(noise.sum(), signal.sum() * NOISE.good), (0.0, 0.0)]
+        parts = [(noise.sum(), signal.sum() * self.limits.good), (0.0, 0.0)]
         if self.has_units and 1 < len(noise) <= _FEW_CHANNELS:
             weights = self.usual.weights(len(noise))
-            parts[1] = noise @ weights, signal @ weights * NOISE.good
+            parts[1] = noise @ weights, signal @ weights * self.limits.good
         return parts
 
     def add(self, pair: Pair) -> float:
@@ -62,7 +106,7 @@ class Numbers(Judge):
 
     def change(self, pair: Pair) -> Change:
         fp32, quantized = (each.squeeze() for each in pair.both(self.outputs[0]))
-        worst = np.abs(quantized - fp32).argmax()
+        worst = np.abs(np.subtract(quantized, fp32, dtype=np.float64)).argmax()
         text = f"The value that changed most went from {fp32.flat[worst]:.4g} to {quantized.flat[worst]:.4g}"
         return Change(pair.sample, text, images=(fp32, quantized) if _is_picture(fp32) else None)
 
@@ -79,7 +123,8 @@ class Numbers(Judge):
             evidence += (
                 f" In {counted(self._unpaired, 'sample')} it has another length, and counts wholly as noise."
             )
-        return Judgement([Check(ratio, NOISE, evidence)], [figure])
+        is_sure = least_noise(ratio, self._spread.rows) > self.limits.good
+        return Judgement([Check(ratio, self.limits, evidence, is_sure)], [figure])
 
     def _rows(self, pair: Pair) -> list[np.ndarray]:
         return [_rows(each, self.axis) for each in pair.both(self.outputs[0])]
@@ -93,18 +138,20 @@ class Equality(Judge):
     kind = "exact values"
     _values: Counter[object] = field(init=False, default_factory=Counter)
     _counts: Counter[str] = field(init=False, default_factory=Counter)
+    _shares: list[float] = field(init=False, default_factory=list)
 
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:
-        fp32, quantized = pair.both(self.outputs[0])
+        fp32, quantized = self._answers(pair)
         return [(float(np.count_nonzero(fp32 != quantized)), fp32.size * _UNEQUAL.good)]
 
     def add(self, pair: Pair) -> float:
-        fp32, quantized = pair.both(self.outputs[0])
+        fp32, quantized = self._answers(pair)
         if len(self._values) < _MOST_VALUES:
             values, counts = np.unique(fp32, return_counts=True)
             self._values.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
         self._counts.update(values=fp32.size, changed=(changed := int(np.count_nonzero(fp32 != quantized))))
-        return changed / max(1, fp32.size)
+        self._shares.append(changed / max(1, fp32.size))
+        return self._shares[-1]
 
     def change(self, pair: Pair) -> Change:
         fp32, quantized = (each.squeeze() for each in pair.both(self.outputs[0]))
@@ -116,18 +163,73 @@ class Equality(Judge):
 
     def judgement(self, detailed: bool) -> Judgement:
         total, changed = self._counts["values"], self._counts["changed"]
-        share = changed / max(1, total)
+        share, weight = changed / max(1, total), variety(list(self._values.values()))
+        is_sure = least_mean(self._shares) / weight > _UNEQUAL.good
         evidence = f"It changes {share:.1%} of the values of '{self.outputs[0]}'."
         return Judgement(
-            [Check(share / variety(list(self._values.values())), _UNEQUAL, evidence)],
+            [Check(share / weight, _UNEQUAL, evidence, is_sure)],
             [Figure.share("agreement", "Values kept", total - changed, total)],
         )
+
+    def _answers(self, pair: Pair) -> Sequence[np.ndarray]:
+        return pair.both(self.outputs[0])
+
+
+@dataclass
+class Ranking(Equality):
+    """The indices of a top-k along `axis`. The best must stay the best, and the others may trade places."""
+
+    axis: int
+    kind = "a ranking"
+    _dropped: list[float] = field(init=False, default_factory=list)
+
+    def add(self, pair: Pair) -> float:
+        fp32, quantized = (_rows(each, self.axis) for each in pair.both(self.outputs[0]))
+        # Each row gets numbers of its own, so that one search serves all.
+        starts = np.arange(len(fp32))[:, None] * (1 + max(fp32.max(initial=0), quantized.max(initial=0)))
+        self._dropped.append(
+            np.isin(fp32 + starts, quantized + starts, invert=True).sum() / max(1, fp32.size)
+        )
+        return super().add(pair) + self._dropped[-1]
+
+    def judgement(self, detailed: bool) -> Judgement:
+        best, dropped = super().judgement(detailed), float(np.mean(self._dropped))
+        evidence = f"{dropped:.1%} of the indices in '{self.outputs[0]}' drop out."
+        check = Check(dropped, _RUNNERS_UP, evidence, least_mean(self._dropped) > _RUNNERS_UP.good)
+        return Judgement([*best.checks, check], best.figures)
+
+    def _answers(self, pair: Pair) -> Sequence[np.ndarray]:
+        return [_rows(each, self.axis)[:, 0] for each in pair.both(self.outputs[0])]
 
 
 def variety(counts: Sequence[int] | np.ndarray) -> float:
     """1 unless most answers are the same, such as the background. Then it is less, as the others are what matters."""
     total = np.sum(counts)
     return float(np.clip(2 * (1 - np.max(counts) / total), 0.2, 1)) if total else 1.0
+
+
+def source_of(value: ir.Value) -> ir.Value:
+    """Where its values were made, before they were moved about or cast."""
+    while (node := value.producer()) and (
+        has_trait(node, Trait.REARRANGES | Trait.SLICES | Trait.SELECTS) or operator(node) == "Cast"
+    ):
+        value = operand(node, 0)
+    return value
+
+
+def _ranked_axis(value: ir.Value) -> int | None:
+    """For the indices of a TopK."""
+    while (node := value.producer()) and operator(node) in ("Cast", "Identity"):
+        value = operand(node, 0)
+    if node is None or operator(node) != "TopK" or value.index() != 1:
+        return None
+    return node.attributes.get_int("axis", -1)
+
+
+def _are_decided(scores: Sequence[np.ndarray]) -> bool:
+    """Whether most lie next to 0 or 1, unlike coordinates or depths that a Sigmoid has bounded."""
+    values = np.concatenate([each.ravel() for each in scores])
+    return bool(values.size and np.median(np.minimum(values, 1 - values)) < _DECIDED)
 
 
 def _channel_axis(arrays: Sequence[np.ndarray]) -> int | None:
@@ -140,6 +242,8 @@ def _channel_axis(arrays: Sequence[np.ndarray]) -> int | None:
 
 
 def _rows(array: np.ndarray, axis: int | None) -> np.ndarray:
+    """As floats, since a difference of unsigned integers wraps around."""
+    array = array.astype(np.promote_types(array.dtype, np.float32), copy=False)
     if axis is None or not array.size:
         return array.reshape(-1, 1)
     return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])

@@ -53,6 +53,8 @@ def positions(hearing: Hearing) -> Iterator[Judge]:
             is_decoder or rules.task == "classify" or (arrays[0].ndim == 4 and rules.mask_folder is not None)
         )
         reading = Reading.of(hearing, name, axis, is_stated=is_stated)
+        if reading and not reading.is_known and hearing.examples[0].is_map(name):
+            continue
         # Hidden states and feature maps are far commoner than scores for so many classes.
         if reading and (reading.is_sure or arrays[0].shape[axis] not in USUAL_WIDTHS):
             kind = Pixels if arrays[0].ndim == 4 else NextTokens if is_decoder else Steps
