@@ -53,9 +53,9 @@ def test_the_runners_up_of_a_top_k_may_trade_places(tmp_path):
 
 
 def test_one_changed_label_among_few_condemns_nothing(tmp_path):
-    specimen = zoo.perceptron(tmp_path, zoo.centred(16, 2), [9, 0], "y = ArgMax <axis = 1> (z)")
+    specimen = zoo.perceptron(tmp_path, zoo.centred(16, 2), [0, 9], "y = ArgMax <axis = 1> (z)")
     specimen.data = specimen.data[:32]
-    verdict = specimen.evaluate("y", lambda array, number: array + (number == 3)).verdict
+    verdict = specimen.evaluate("y", lambda array, number: array - (number == 3)).verdict
     assert (verdict.grade, verdict.is_sure) == ("fair", False)
 
 
@@ -78,7 +78,7 @@ def test_a_small_map_holds_neither_boxes_nor_classes(tmp_path, ending):
     assert graded(mapper(tmp_path, 1, ending, one=np.int64([1])).evaluate()) == (["numbers"], "good")
 
 
-@pytest.mark.parametrize("shape", [(24, 8), (1, 24, 8)])
+@pytest.mark.parametrize("shape", [(24, 8), (1, 25, 8)])
 def test_rows_of_fractions_are_not_detections(tmp_path, shape):
     specimen = zoo.perceptron(tmp_path, gaussian(16, 6) * 0.3, ending="y = Sigmoid (z)", shape=shape)
     assert graded(specimen.evaluate()) == (["numbers"], "good")
@@ -112,6 +112,7 @@ def test_a_regressor_is_not_told_how_to_decode_detections(tmp_path):
 
 def test_the_float_layers_of_a_cache_are_fp16_and_one_with_no_others_is_poor(tmp_path):
     specimen = zoo.perceptron(tmp_path, gaussian(16, 1))
-    result = calib.evaluate(specimen.path, calib.Table({"x": 0.03}), specimen.data)
+    with pytest.warns(calib.CalibWarning):
+        result = calib.evaluate(specimen.path, calib.Table({"x": 0.03}), specimen.data)
     found = result.to_dict()
     assert (found["precision"], found["layers_fp16"], result.verdict.grade) == ("int8", 2, "poor")
