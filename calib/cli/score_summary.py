@@ -1,5 +1,6 @@
 """A `Result` in the terminal, and the exit code that goes with it."""
 
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -100,9 +101,11 @@ def _layers(outcome: "Outcome") -> Iterator[str]:
     layers = f"{outcome.quantized_layers:,} of {counted(len(outcome.layers), 'layer')}"
     work = "" if share is None else f", with {1 - share:.1%} of the multiply-adds"
     yield f"{outcome.name} runs {layers} in {outcome.precision.upper()}{work}.{' In float:' * bool(floats)}"
-    by_reason: dict[str | None, list[str]] = {}
+    by_reason: dict[str, list[str]] = {}
     for layer in floats:
-        by_reason.setdefault(layer.reason, []).append(layer.name)
+        # Each layer's own tensor would make a line of each.
+        reason = re.sub(r"(?<=put) '.*'$", "", layer.reason or "") if floats[_PARTS_SHOWN:] else layer.reason
+        by_reason.setdefault(reason or "", []).append(layer.name)
     reasons = sorted(by_reason, key=lambda reason: -len(by_reason[reason]))
     yield from (f"  {some(by_reason[reason], 3)}: {reason}" for reason in reasons[:_PARTS_SHOWN])
     if rest := [name for reason in reasons[_PARTS_SHOWN:] for name in by_reason[reason]]:

@@ -43,7 +43,7 @@ class Simulation:
 
     @property
     def precision(self) -> str:
-        """The narrowest that any layer has. A cache with none in INT8, or a model all in FP32, has failed to be INT8."""
+        """The narrowest that any layer has. A cache, or a model that is all in FP32, was meant to be INT8."""
         used = {layer.precision for layer in self.layers if self.mode != "cache"}
         return next((each for each in (*QUANTIZED, "fp16") if each in used), "int8")
 

@@ -218,8 +218,14 @@ def test_ssd_is_taken_at_its_word_about_the_background():
         [RANDOM.random((1, *SIZE))],
         [RANDOM.normal(size=(1, 900, 4)), RANDOM.dirichlet(np.ones(3), (1, 900))],
         [np.zeros((0, 16))],
+        [RANDOM.uniform(0.2, 0.8, (1, 68, 6))],
+        [RANDOM.uniform(0, 0.2, (1, 1, 96, 160)) + 0.1],
+        [each for n in (960, 240, 60) for each in (RANDOM.uniform(0, 4, (n, 4)), RANDOM.random((n, 1)) ** 9)],
     ],
-    ids=["text", "few letters", "sounds", "tags", "matte", "depth", "undecoded SSD", "nothing"],
+    ids=[
+        *("text", "few letters", "sounds", "tags", "matte", "depth", "undecoded SSD", "nothing"),
+        *("landmarks", "small matte", "a head for each stride"),
+    ],
 )
 def test_other_models_are_not_taken_for_detectors(arrays):
     assert settle(named(arrays)).kind != "detections"

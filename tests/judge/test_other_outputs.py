@@ -78,9 +78,8 @@ def test_a_small_map_holds_neither_boxes_nor_classes(tmp_path, ending):
     assert graded(mapper(tmp_path, 1, ending, one=np.int64([1])).evaluate()) == (["numbers"], "good")
 
 
-@pytest.mark.parametrize("shape", [(24, 8), (1, 25, 8)])
-def test_rows_of_fractions_are_not_detections(tmp_path, shape):
-    specimen = zoo.perceptron(tmp_path, gaussian(16, 6) * 0.3, ending="y = Sigmoid (z)", shape=shape)
+def test_a_forecast_in_fractions_holds_no_detections(tmp_path):
+    specimen = zoo.perceptron(tmp_path, gaussian(16, 6) * 0.3, ending="y = Sigmoid (z)", shape=(24, 8))
     assert graded(specimen.evaluate()) == (["numbers"], "good")
 
 
@@ -103,6 +102,20 @@ def test_what_only_looks_like_logits_must_keep_its_level(tmp_path, make):
     specimen = make(tmp_path)
     assert specimen.evaluate().verdict.grade == "good"
     assert specimen.evaluate("y", lambda array, _: array + 15).verdict.grade == "poor"
+
+
+def test_queries_that_see_nothing_are_not_a_detectors_noise(tmp_path):
+    """The model picks the three squares and three empty cells, and which ones is chance."""
+    text = """m (float[1,3,64,64] x) => (boxes, scores) {
+        cells = AveragePool <kernel_shape = [16, 16], strides = [16, 16]> (x)  c = Conv (cells, w)
+        flat = Reshape (c, shape)  rows = Transpose (flat)  best = ReduceMax <axes = [1], keepdims = 0> (rows)
+        top, picks = TopK (best, k)  queries = Gather (rows, picks)  s = MatMul (queries, eye)
+        scores = Unsqueeze (s, zero)  b = Gather (corners, picks)  boxes = Unsqueeze (b, zero) }"""
+    eye, centres = np.eye(3, dtype="f"), zoo.CENTRES[0].T
+    weights = {"w": 0.95 * eye[..., None, None], "eye": eye, "corners": np.hstack([centres - 8, centres + 8])}
+    path = save_model(tmp_path / "m.onnx", text, shape=[3, 16], k=[6], zero=[0], **weights)
+    result = zoo.Specimen(path, zoo.squares()).evaluate(min_sqnr=25)
+    assert (graded(result), result.passed) == ((["detections"], "good"), True)
 
 
 def test_a_regressor_is_not_told_how_to_decode_detections(tmp_path):

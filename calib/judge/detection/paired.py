@@ -45,6 +45,8 @@ class Paired(ScoredRows):
 
 def recognise(examples: Sequence[Example]) -> Paired | None:
     """With four classes either output could be the boxes, and corners are the surer sign."""
+    if _has_levels(examples[0][0]):
+        return None
     found = filter(None, (_recognise(pair, examples) for pair in permutations(examples[0][0], 2)))
     return max(found, key=lambda paired: (paired.has_corners, paired.background is not None), default=None)
 
@@ -55,6 +57,13 @@ def recognise_ssd(examples: Sequence[Example]) -> Paired | None:
     if paired and paired.needs_nms and paired.rows(*examples[0])[1].shape[1] > 1:
         return replace(paired, background=paired.background or 0)
     return paired
+
+
+def _has_levels(outputs: Feeds) -> bool:
+    """Whether each stride has boxes and scores of its own, as in SCRFD and YuNet. Those are not yet decoded."""
+    shapes = [rows.shape for rows in map(matrix, outputs.values()) if rows is not None]
+    counts = {count for count, width in shapes if width == 4 and sum(count == each[0] for each in shapes) > 1}
+    return any(4 * count in counts for count in counts)
 
 
 def _recognise(pair: tuple[str, str], examples: Sequence[Example]) -> Paired | None:

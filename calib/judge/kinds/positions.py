@@ -37,6 +37,7 @@ _SHIFT_PER_STEP, _TRANSCRIPTS = Limits(0.004, 0.015), Limits(0.08, 0.2)
 # Most pixels lie far inside a region, where nothing moves.
 _SHIFT_PER_PIXEL = Limits(0.003, 0.015)
 _POSITIONS_SHOWN = 200
+_FEW_CHARACTERS = 10
 # Masks mark the pixels that have no label with this, as in Pascal VOC and Cityscapes.
 _IGNORED = 255
 
@@ -53,7 +54,7 @@ def positions(hearing: Hearing) -> Iterator[Judge]:
             is_decoder or rules.task == "classify" or (arrays[0].ndim == 4 and rules.mask_folder is not None)
         )
         reading = Reading.of(hearing, name, axis, is_stated=is_stated)
-        if reading and not reading.is_known and hearing.examples[0].is_map(name):
+        if reading and not reading.is_known and _are_places(hearing.examples[0], name):
             continue
         # Hidden states and feature maps are far commoner than scores for so many classes.
         if reading and (reading.is_sure or arrays[0].shape[axis] not in USUAL_WIDTHS):
@@ -229,6 +230,12 @@ def _class_axis(array: np.ndarray, example: Pair) -> int | None:
     return min(fitting, key=lambda axis: array.shape[axis], default=None)
 
 
+def _are_places(example: Pair, name: str) -> bool:
+    """Whether the rows are an image's own, or points or boxes in it. OCR has more characters."""
+    shape = example.fp32[name].shape
+    return example.is_map(name) or (example.takes_image and len(shape) == 3 and shape[-1] <= _FEW_CHARACTERS)
+
+
 def _is_ctc(hearing: Hearing, arrays: Sequence[np.ndarray], reading: Reading) -> bool:
     """Whether most steps are blank, in a model that reads a picture or a sound. A tagger's class 0 is as common."""
     answers = np.concatenate([each.argmax(-1).ravel() for each in arrays])
@@ -236,7 +243,10 @@ def _is_ctc(hearing: Hearing, arrays: Sequence[np.ndarray], reading: Reading) ->
         each.dtype.kind in "iu" for each in hearing.examples[0].feeds.values() if each.size > 2
     )
     return (
-        reading.is_sure and not reads_tokens and arrays[0].shape[-1] > 10 and 0.4 < np.mean(answers == 0) < 1
+        reading.is_sure
+        and not reads_tokens
+        and arrays[0].shape[-1] > _FEW_CHARACTERS
+        and 0.4 < np.mean(answers == 0) < 1
     )
 
 
