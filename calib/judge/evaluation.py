@@ -56,6 +56,7 @@ class Evaluation:
     blank: str | None = None
     unfit_labels: str | None = None
     notes: Sequence[str] = ()
+    integer_outputs: Sequence[str] = ()
 
     @property
     def grade(self) -> str:
@@ -97,7 +98,9 @@ class Evaluation:
     @property
     def cosine(self) -> float:
         """The embeddings' mean cosine. Without embeddings it is the lowest output's, in a detailed evaluation."""
-        return min(self._values("cosine") or [each.cosine for each in self.outputs], default=math.nan)
+        # The cosine of class indices depends on how the classes happen to be numbered.
+        floats = [each for each in self.outputs if each.name not in self.integer_outputs] or self.outputs
+        return min(self._values("cosine") or [each.cosine for each in floats], default=math.nan)
 
     @property
     def shown(self) -> list[Judgement]:

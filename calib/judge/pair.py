@@ -58,7 +58,7 @@ class Pair:
         sides, (height, width) = self.fp32[name].squeeze().shape, self.geometry.canvas
         if len(sides) != 2 or min(sides) < _LEAST_MAP_SIDE or not self.takes_image:
             return False
-        return abs(sides[0] * width - sides[1] * height) <= max(height, width)
+        return abs(sides[0] * width - sides[1] * height) < max(height, width)
 
     def unpadded(self, array: np.ndarray) -> np.ndarray:
         if (real := self._real_tokens) is None:

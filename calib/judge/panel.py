@@ -59,6 +59,7 @@ class Panel:
     reordered: frozenset[str]
     notes: Sequence[str]
     expects_labels: bool
+    integers: Sequence[str]
 
     @classmethod
     def seat(cls, model: Model, rules: Rules, examples: Iterable[tuple[Batch, Feeds]]) -> "Panel":
@@ -78,7 +79,8 @@ class Panel:
         )
         notes = list(_notes(model, rules, judges, outputs, pairs[0]))
         inner = inner if any(judge.reads_inner for judge in judges) else []
-        return cls(judges, rules, outputs, inner, unordered, notes, expects_labels)
+        integers = [name for name in outputs if pairs[0].fp32[name].dtype.kind in "biu"]
+        return cls(judges, rules, outputs, inner, unordered, notes, expects_labels, integers)
 
     @property
     def tensors(self) -> list[str]:
@@ -182,7 +184,9 @@ class Scorecard:
             )
             for name, noise in self._noise.items()
         ]
-        return Evaluation(judgements, panel.task, self._samples, outputs, blank, unfit, panel.notes)
+        return Evaluation(
+            judgements, panel.task, self._samples, outputs, blank, unfit, panel.notes, panel.integers
+        )
 
     def _judgement(self, judge: Judge, worst: list[tuple[float, int, Change]]) -> Judgement:
         changes = [change for *_, change in sorted(worst, reverse=True)]

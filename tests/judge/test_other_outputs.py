@@ -59,6 +59,15 @@ def test_one_changed_label_among_few_condemns_nothing(tmp_path):
     assert (verdict.grade, verdict.is_sure) == ("fair", False)
 
 
+def test_class_indices_count_in_no_cosine(tmp_path):
+    ending = "y = ArgMax <axis = 1> (z)"
+    specimen = zoo.perceptron(tmp_path, 3 * zoo.centred(16, 50), ending=ending, outputs="y, z")
+    result = specimen.evaluate(
+        "y", lambda array, number: array if number % 30 else array + 49, min_cosine=0.99
+    )
+    assert (result.to_dict()["outputs"][0]["cosine"] < 0.99, result.passed) == (True, True)
+
+
 def test_a_few_numbers_cannot_show_a_little_noise(tmp_path):
     specimen = zoo.perceptron(tmp_path, gaussian(16, 1))
     for count, grade in ((4, "fair"), (60, "poor")):
@@ -116,6 +125,7 @@ def test_queries_that_see_nothing_are_not_a_detectors_noise(tmp_path):
     path = save_model(tmp_path / "m.onnx", text, shape=[3, 16], k=[6], zero=[0], **weights)
     result = zoo.Specimen(path, zoo.squares()).evaluate(min_sqnr=25)
     assert (graded(result), result.passed) == ((["detections"], "good"), True)
+    assert min(each["sqnr_db"] for each in result.to_dict()["outputs"]) < 25
 
 
 def test_a_regressor_is_not_told_how_to_decode_detections(tmp_path):
