@@ -60,7 +60,7 @@ class Cache:
 
     def parts(self, candidate: Candidate) -> list[Part]:
         """Tensors that hold the same values go together, with the weights of the layers that read them."""
-        plan = candidate.plan
+        plan, deciders = candidate.plan, self._placement.deciders
         weights = {layer.inputs[0]: layer.weights for layer in plan.layers if layer.weights in plan.specs}
         families: dict[str, list[str]] = {}
         for name, origin in self.origins.items():
@@ -68,7 +68,8 @@ class Cache:
                 families.setdefault(origin, []).append(name)
         parts = []
         for names in families.values():
-            edges = [edge for name in names for edge in self.stored[name]]
+            edges = [edge for name in names for edge in self.stored[name] if edge not in deciders]
+            edges += [edge for edge, name in deciders.items() if name in names]
             edges += filter(None, [weights.get(edge) for edge in edges])
             parts.append(Part(tuple(names) if self.needed.isdisjoint(names) else (), tuple(edges)))
         return parts

@@ -43,12 +43,23 @@ class CachePlacement:
             self.origins[name] = (
                 self.origins.get(name_of(operand(node, 0)), name) if node and is_copy else name
             )
+        # An input arrives in float, and keeps its line. Where a pointwise kernel reads it, as one that normalises it
+        # does, it is rounded only if that kernel runs in INT8, for which these tensors need their lines.
+        self.deciders = {
+            edge: self._chains[edge.reader][-1]
+            for spec in model.inputs
+            for edge in self.stored.get(spec.name, ())
+            if edge.reader in self._chains and has_trait(node_of(model, edge.reader), Trait.POINTWISE)
+        }
 
     def plan(self, scales: Mapping[str, float]) -> Plan:
         specs: dict[Edge, Spec] = {}
         for name, edges in self.stored.items():
             if is_sound(scale := scales.get(name, 0)):
                 specs |= dict.fromkeys(edges, self._spec(self.origins[name], scale))
+        for edge, output in self.deciders.items():
+            if output not in scales:
+                specs.pop(edge, None)
         reasons = {}
         for layer in self._layers:
             faults = (input_fault(self._lines(edge), scales) for edge in layer.inputs)

@@ -1,3 +1,5 @@
+import numpy as np
+
 import calib
 from calib.graph.load import load_model
 from calib.graph.patterns.layers import find_layers
@@ -5,7 +7,7 @@ from calib.graph.queries import name_of
 from calib.quantize.plan.cache import place_as_cache
 from calib.quantize.plan.plan import value_at
 from tests.graphs import weights
-from tests.support import save_model
+from tests.support import gaussian, save_model
 
 
 def as_cache(path, scales):
@@ -37,3 +39,15 @@ def test_an_activation_in_several_nodes_fuses_unless_one_is_read_elsewhere(tmp_p
 def test_a_flatten_needs_no_line(net, table, images):
     shorter = calib.Table({name: table[name] for name in table if name != "flat"})
     assert calib.evaluate(net, shorter, images[:4]).to_dict()["layers_int8"] == 5
+
+
+def test_an_input_that_the_graph_normalises_is_spared_by_dropping_the_next_line(tmp_path):
+    units = np.float32(10.0 ** np.linspace(-2, 4, 8))
+    text = """net (float[N, 8] x) => (float[N, 1] y) {
+        n = Div(x, units)  a = MatMul(n, first)  b = Relu(a)  c = MatMul(b, second)  d = Relu(c)  y = MatMul(d, last)
+    }"""
+    shapes = {"first": (8, 64), "second": (64, 64), "last": (64, 1)}
+    matrices = {name: gaussian(*shape, seed=seed) / 8 for seed, (name, shape) in enumerate(shapes.items())}
+    path = save_model(tmp_path / "net.onnx", text, units=units, **matrices)
+    result = calib.calibrate(path, gaussian(200, 8, seed=5) * units)
+    assert (result.verdict.grade, "x" in result.table, "n" in result.table) == ("good", True, False)
