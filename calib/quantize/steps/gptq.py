@@ -13,6 +13,7 @@ from calib.quantize.plan.plan import Plan
 from calib.quantize.plan.spec import NumberFormat, scales_for
 from calib.quantize.steps.im2col import Columns
 from calib.quantize.steps.layerwise import fit_layers, nearest
+from calib.quantize.steps.scores import restore_scores
 from calib.quantize.steps.step import Candidate, Context, Step, Trial, does_no_harm, helps
 from calib.quantize.steps.walk import ENOUGH_TO_FIT
 from calib.runtime.device import Device
@@ -27,7 +28,8 @@ _RIDGE_FOR_FEW = 0.2
 
 
 def _fit_weights(candidate: Candidate, context: Context) -> Candidate:
-    return fit_layers(candidate, context, partial(compensated, context.device))
+    """A fit lowers a detector's scores, and must not be judged before they are back."""
+    return restore_scores(fit_layers(candidate, context, partial(compensated, context.device)), context)
 
 
 def _is_kept(new: Trial, old: Trial, context: Context) -> bool:
@@ -39,7 +41,7 @@ def _correct_biases(candidate: Candidate, context: Context) -> Candidate:
     """GPTQ does this as it goes. It is for samples that are too few to fit weights to."""
     if candidate.is_fitted or context.data.samples >= ENOUGH_TO_FIT:
         return candidate
-    return fit_layers(candidate, context, nearest)
+    return restore_scores(fit_layers(candidate, context, nearest), context)
 
 
 WEIGHTS = Step("weights", _fit_weights, _is_kept, fewest_samples=8)

@@ -26,7 +26,7 @@ _BACKGROUND, _SEEN = -6.0, -2.2
 _FEWEST_SEEN = 16
 
 
-def _restore_scores(candidate: Candidate, context: Context) -> Candidate:
+def restore_scores(candidate: Candidate, context: Context) -> Candidate:
     """The highest logits are matched by rank. Matching each to its own anchor's would invent detections."""
     original = context.target.model
     if not (layers := _last_layers(candidate.model) if context.scorer.panel.inner else {}):
@@ -80,4 +80,9 @@ def _highest(
     return found
 
 
-SCORES = Step("scores", _restore_scores, does_no_harm, fewest_samples=8)
+def _unless_fitted(candidate: Candidate, context: Context) -> Candidate:
+    """The steps that fit weights restore the scores themselves."""
+    return candidate if candidate.is_fitted else restore_scores(candidate, context)
+
+
+SCORES = Step("scores", _unless_fitted, does_no_harm, fewest_samples=8)
