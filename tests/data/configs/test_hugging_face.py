@@ -110,7 +110,7 @@ def test_other_settings(tmp_path, processor_of, images, kind, options):
 )
 def test_steps_that_calib_lacks_are_refused_by_name(tmp_path, processor_of, kind, options, key):
     processor_of(kind)(**options).save_pretrained(tmp_path)
-    with pytest.raises(CalibError, match=f"'{key}'.*--preprocess file.py:name"):
+    with pytest.raises(CalibError, match=f"'{key}'.*of your own as .*preprocess"):
         Preprocess.read(tmp_path / "preprocessor_config.json")
 
 
