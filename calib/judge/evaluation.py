@@ -125,9 +125,9 @@ class Evaluation:
         evidence = " ".join(dict.fromkeys(check.evidence for check in checks))
         if worst.grade == FAIR and not worst.is_sure:
             evidence += f" So few samples ({self.samples:,}) cannot decide whether that is chance."
-            return Verdict(
-                FAIR, f"{name} may lose some accuracy.", evidence, "Evaluate it on more samples.", False
-            )
+            # More samples would settle the grade, but a missed gate calls for a better model.
+            remedy = "" if misses_a_gate else "Evaluate it on more samples."
+            return Verdict(FAIR, f"{name} may lose some accuracy.", evidence, remedy, False)
         if worst.grade == GOOD and self.samples < _FEW_SAMPLES:
             evidence += f" That rests on only {samples}."
         if worst.grade == GOOD and misses_a_gate:

@@ -49,6 +49,7 @@ def test_a_detector_may_find_nothing_in_its_first_samples(tmp_path):
     assert (found["layout"], found["samples"], found["detections_kept"]) == ("end-to-end", 23, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end_to_end", [False, True])
 def test_without_labels_the_float_detections_stand_in(tmp_path, end_to_end):
     paint(tmp_path)
@@ -68,6 +69,7 @@ def test_without_labels_the_float_detections_stand_in(tmp_path, end_to_end):
     assert bare.drop is None
 
 
+@pytest.mark.slow
 def test_a_detectors_sqnr_is_taken_before_the_head(tmp_path):
     path, x = joined_detector(tmp_path / "m.onnx"), gaussian(20, 3, 8, 8)
     quantized = calib.export(path, minmax(path, x)).to_proto()

@@ -137,6 +137,7 @@ def pictures(tmp_path):
     return zoo.Specimen(zoo.detector(tmp_path).path, stream)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [lambda s, _: s * 0.2, lambda s, _: s * 0.7 + 0.3, lambda s, n: s * (0.2 if n % 12 < 5 else 1)],
@@ -148,6 +149,7 @@ def test_a_detector_is_judged_at_its_confidence_where_map_sees_nothing(pictures,
     assert (result.verdict.grade, result.passed) == ("poor", False)
 
 
+@pytest.mark.slow
 def test_the_worst_samples_name_what_was_lost_invented_and_changed(pictures):
     damages = {
         "lost": lambda s, _: s * 0,
@@ -193,6 +195,7 @@ def test_labels_that_favour_the_quantized_model_do_not_raise_its_grade(tmp_path)
     assert (result.drop < 0, result.verdict.grade) == (True, "poor")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("samples", "grade"), [(60, "good"), (600, "poor")])
 def test_a_labelled_drop_lowers_the_grade_only_on_enough_samples(tmp_path, samples, grade):
     """One sample in twenty is a near tie that flips, so that next to no probability moves."""

@@ -45,6 +45,7 @@ def test_the_distribution_counts_every_sound_scale(data):
     assert "292 tensors in CalibrationTableSSD. Left out: 1 denormal." in drawn(ax)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "table",
     [ODD, Table({}), Table({f"{LONG}{i}": 1.01**i / 1e3 for i in range(900)})],
@@ -83,6 +84,7 @@ def test_a_histogram_marks_the_range_of_every_method():
         plot.histogram(stats, "xx")
 
 
+@pytest.mark.slow
 def test_statistics_plots_survive_masks_zeros_and_empty_tensors():
     values = {LONG: [0, -3.4e38, 1, -math.inf] * 9, "zero": [0] * 9, "empty": [], "tiny": [1e-44] * 2}
     stats = statistics_of(values)
@@ -100,6 +102,7 @@ def test_the_heat_map_puts_each_tensor_at_its_magnitude():
     assert "900 tensors over 200 samples, zeros left out." in drawn(ax)
 
 
+@pytest.mark.slow
 def test_sensitivity_is_drawn_worst_first():
     demo = calib.demo()
     stream = calib.BatchStream(demo.images, preprocess=demo.preprocess, samples=8)

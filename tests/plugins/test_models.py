@@ -41,6 +41,7 @@ def test_without_a_reference_the_rest_is_calibrated(cli, clipped):
     assert all(word in outcome.out + outcome.err for word in ("ScaledClip_TRT", "'clip'", "'b'", "'y'"))
 
 
+@pytest.mark.slow
 def test_the_template_carries_calibration_and_evaluation_through_the_node(cli, clipped):
     assert (
         cli("run", "m.onnx", "x.npy", "-o", "t.cache", "--method", "minmax", "--plugin", TEMPLATE).code == 0
@@ -105,6 +106,7 @@ def ultraface_with_nms(data, path):
     return path
 
 
+@pytest.mark.slow
 def test_ultraface_has_the_same_upstream_scales_with_and_without_the_reference(
     cli, data, tmp_path, monkeypatch
 ):

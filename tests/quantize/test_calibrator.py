@@ -61,6 +61,7 @@ def test_a_poor_table_is_an_error_and_is_not_written(path, tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_data", [np.asarray, calib.BatchStream])
 def test_a_table_from_older_weights_is_an_error_once_it_ruins_the_model(path, images, tmp_path, as_data):
     calibrator = calib.Int8EntropyCalibrator(as_data(images[:32]), table_path=path)
@@ -71,6 +72,7 @@ def test_a_table_from_older_weights_is_an_error_once_it_ruins_the_model(path, im
     assert calib.Table.read(path) == old
 
 
+@pytest.mark.slow
 def test_an_existing_table_is_reused_and_it_says_so(model, path, caplog):
     old = calib.Table(
         dict.fromkeys(["x", "a", "b", "y", "x copy", "(Unnamed Layer* 1) [Shuffle]_output"], 0.03)
@@ -116,6 +118,7 @@ def test_a_table_with_no_lines_is_not_reused(model, path):
         calib.Int8EntropyCalibrator([X], 0, path).calibrate(model)
 
 
+@pytest.mark.slow
 def test_a_detector_s_head_has_lines_only_on_request_and_then_draws_a_finding(cli, tmp_path):
     model, path = joined_detector(tmp_path / "m.onnx"), tmp_path / "m.cache"
     calibrator = calib.Int8EntropyCalibrator(gaussian(32, 3, 8, 8), table_path=path, read_cache=False)

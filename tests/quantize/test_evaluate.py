@@ -46,6 +46,7 @@ def test_intervals_match_published_values_and_cover_the_truth():
     assert 0.94 < np.mean(covered) < 0.98
 
 
+@pytest.mark.slow
 def test_tables_and_models_stand_side_by_side(net, table, coarse, images, tmp_path):
     exported = calib.export(net, table, tmp_path / "no-suffix")
     given = {
@@ -102,6 +103,7 @@ def test_a_users_metric_is_averaged_for_both_sides(net, coarse, images):
         calib.evaluate(net, coarse, images, metric=lambda outputs, _: outputs["absent"])
 
 
+@pytest.mark.slow
 def test_plugin_references_run_in_both_models(tmp_path):
     @calib.plugin("Double_TRT")
     def double(x):

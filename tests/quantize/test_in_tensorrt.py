@@ -68,13 +68,13 @@ def test_an_excluded_layer_runs_in_float_beside_one_that_shares_its_input(net, t
 
 
 @pytest.mark.parametrize("name", ["yolov5n_320", "yolov8n_320", "yolox_nano"])
-def test_every_convolution_of_a_tuned_yolo_runs_in_int8(data, name):
+def test_every_convolution_of_a_tuned_yolo_runs_in_int8(data, tmp_path, name):
     require_rtx()
     changes = {"divide": 1, "bgr": True, "resize": "letterbox-corner"} if name == "yolox_nano" else {}
     stream = calib.BatchStream(
         data / "coco128/images", preprocess=calib.Preprocess.preset("yolo", **changes), samples=12
     )
-    result = calib.tune(data / f"models/{name}.onnx", stream, max_float=0)
+    result = calib.tune(data / f"models/{name}.onnx", stream, export=tmp_path / "tuned.onnx", max_float=0)
     # On YOLOX fitting wins by several dB even with few samples, so the builder sees fitted weights.
     assert result.to_frame().kept["weights"] or name != "yolox_nano"
     tuned = result.model
@@ -116,9 +116,10 @@ def test_minilm_keeps_all_six_attention_blocks_fused(request, data, built, expor
 
 
 @pytest.mark.parametrize(("exporter", "precision"), [("minilm", "fp8"), ("minilm_dynamo", "int8")])
-def test_a_tuned_minilm_keeps_them_fused_too(request, data, built, exporter, precision):
+def test_a_tuned_minilm_keeps_them_fused_too(request, data, tmp_path, built, exporter, precision):
     model, stream = encoder_and_text(exporter, request, data)
-    tuned = calib.tune(model, stream, fp16=True, precision=precision, max_float=0).model
+    path = tmp_path / "tuned.onnx"
+    tuned = calib.tune(model, stream, export=path, fp16=True, precision=precision, max_float=0).model
     blocks, linear = built(tuned, *TOKENS)
     assert (len(blocks), all(blocks), linear) == (6, True, {precision})
     assert all("attention block" in reason for reason in tuned.float_layers.values())

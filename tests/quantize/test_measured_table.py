@@ -38,6 +38,7 @@ def test_on_a_pipe_it_is_as_good_as_the_best_plain_method_and_warns_of_nothing()
     assert auto > max(plain) - 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::calib.CalibWarning")
 @pytest.mark.parametrize("command", [calib.calibrate, calib.tune])
 @pytest.mark.parametrize(("count", "held_out"), [(1, 0), (3, 0), (12, 3)])
@@ -55,6 +56,7 @@ def test_even_three_samples_show_which_line_ruins_a_table():
     assert (result.passed, "a" in result.table) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::calib.CalibWarning")
 def test_a_labelled_dataset_is_measured_on_all_of_its_samples(tmp_path):
     paint(tmp_path / "set", 12)
@@ -63,6 +65,7 @@ def test_a_labelled_dataset_is_measured_on_all_of_its_samples(tmp_path):
     assert (figures["measured"]["samples"], figures["samples_held_out"]) == (9, 3)
 
 
+@pytest.mark.slow
 def test_a_fixed_batch_that_the_samples_do_not_fill(images):
     result = calib.calibrate(residual_net("m.onnx", batch=7), images[:50])
     assert (result.verdict.grade, result.to_dict()["samples"]) == ("good", 50)
@@ -103,6 +106,7 @@ def test_outputs_that_are_always_zero_measure_nothing_either():
     assert calib.Table.read("t").items() <= result.statistics.table("mse").items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "shape", "lines"),
     [
@@ -128,6 +132,7 @@ def test_an_input_that_is_always_empty_gets_no_line():
     assert ("past" in result.table, result.findings) == (False, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["second", "Gemm", "s*"])
 def test_exclude_keeps_its_layers_in_float_in_a_table_as_in_a_model(net, images, pattern):
     result = calib.tune(net, images[:32], exclude=pattern, max_float=0)
@@ -139,6 +144,7 @@ def test_exclude_keeps_its_layers_in_float_in_a_table_as_in_a_model(net, images,
     assert result.table == calib.calibrate(net, images[:32], exclude=pattern, max_float=0).table
 
 
+@pytest.mark.slow
 def test_a_gate_takes_the_float_layers_that_it_needs(net, images):
     free = calib.calibrate(net, images[:64], min_sqnr=0, max_float=0)
     gated = calib.calibrate(net, images[:64], min_sqnr=free.sqnr_db + 1)
@@ -147,6 +153,7 @@ def test_a_gate_takes_the_float_layers_that_it_needs(net, images):
     assert 0 < len(gated.to_dict()["float_layers"]) < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "advice"), [({"max_float": 1}, "calib tune"), ({"method": "mse"}, "auto")]
 )

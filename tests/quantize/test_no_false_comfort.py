@@ -34,7 +34,7 @@ def test_a_gate_does_not_pass_a_table_that_quantizes_nothing(cli, tmp_path, samp
     arguments = ("eval", dense(tmp_path / "m.onnx"), tmp_path / "t", tmp_path / "x.npy", "--as", simulate)
     assert "0 of 2" in cli(*arguments).out
     result = cli(*arguments, "--min-agreement", 0.5)
-    assert (result.code, "puts no layer in INT8" in result.err) == (2, True)
+    assert (result.code, "quantizes no layer" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("task", ["none", "auto"])
@@ -101,13 +101,15 @@ def test_an_upsample_keeps_its_line_when_the_opset_is_raised(tmp_path):
 def test_what_overflows_float16_stays_float32_and_tune_judges_what_it_writes(tmp_path, samples, caplog):
     model = dense(tmp_path / "m.onnx", "Mul(a, gain)", gain=np.float32(1e5))
     exported = calib.export(model, minmax(model, samples), fp16=True)
-    assert "in float32, as float16 cannot hold the values: 'b'" in caplog.text
+    assert "in float32: 'y'" in caplog.text
+    assert "too large for float16" in caplog.text
     assert calib.evaluate(model, exported, samples).sqnr_db > 30
     assert calib.tune(model, samples, fp16=True).sqnr_db == pytest.approx(
         calib.tune(model, samples).sqnr_db, abs=1
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_tune_takes_the_fewest_float_layers_that_meet_the_drop(tmp_path, seed):
     figures = calib.tune(dense(tmp_path / "m.onnx"), gaussian(200, 8, seed=seed), max_drop=0).to_dict()
@@ -117,6 +119,7 @@ def test_tune_takes_the_fewest_float_layers_that_meet_the_drop(tmp_path, seed):
         assert not figures["float_layers"]
 
 
+@pytest.mark.slow
 def test_tune_does_not_centre_a_regressor(tmp_path, samples):
     text = "g (float[N, 8] x) => (float[N, 5] y) { y = Gemm(x, w, b) }"
     model = save_model(tmp_path / "m.onnx", text, w=weights(8, 5), b=np.full(5, 100, np.float32))

@@ -42,10 +42,12 @@ def test_whatever_the_threads_and_the_batches(model, x, expected):
     assert same(calib.calibrate(model, calib.BatchStream(x, batch_size=7), threads=3), expected)
 
 
+@pytest.mark.slow
 def test_from_a_generator(model, x, expected):
     assert same(calib.calibrate(model, (x[at : at + 10] for at in range(0, 300, 10))), expected)
 
 
+@pytest.mark.slow
 def test_after_a_resume(model, x, expected):
     def batches(stop):
         for at in range(0, 300, 10):
@@ -59,6 +61,7 @@ def test_after_a_resume(model, x, expected):
     assert same(calib.calibrate(model, batches(None), checkpoint="c", resume=True), expected)
 
 
+@pytest.mark.slow
 def test_through_merged_shards(cli, model, x, expected):
     np.save("x.npy", x)
     for shard in range(2):
@@ -68,6 +71,7 @@ def test_through_merged_shards(cli, model, x, expected):
     assert calib.Table.read("t") == expected.table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [("run",), ("tune",), ("tune", "--export", "q.onnx")])
 def test_from_every_command(cli, model, x, expected, command):
     np.save("x.npy", x)
@@ -75,6 +79,7 @@ def test_from_every_command(cli, model, x, expected, command):
     assert calib.Table.read("t") == expected.table
 
 
+@pytest.mark.slow
 def test_beside_a_gpu_that_is_not_worth_starting(model, x, expected, monkeypatch):
     """Deciding that reads a sample, which must not pass for a pass over the data."""
     monkeypatch.setattr(choice, "_has_driver", lambda: True)

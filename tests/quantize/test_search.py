@@ -19,6 +19,7 @@ def path(tmp_path):
     return tmp_path / "m.onnx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "no_line", "float_layers"),
     [
@@ -41,6 +42,7 @@ def test_a_table_is_good_where_every_method_is_poor(path, kind, no_line, float_l
     assert (ours, set(plain)) == ("good", {"poor"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ruinous.weak_channel, ruinous.unlike_concat])
 def test_with_no_float_layers_allowed_a_poor_table_is_written(path, kind):
     model, samples = kind(path)
@@ -49,6 +51,7 @@ def test_with_no_float_layers_allowed_a_poor_table_is_written(path, kind):
     assert calib.Table.read(path.with_name("t")) == result.table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("command", [calib.calibrate, calib.tune])
 def test_defects_that_few_samples_hold_are_still_found(path, command, seed):
@@ -112,6 +115,7 @@ def test_a_head_that_joins_boxes_to_class_numbers_gets_no_line(path, classes):
     assert {"y", "number", "boxes", "score"}.isdisjoint(table)
 
 
+@pytest.mark.slow
 def test_a_model_that_no_table_can_serve_is_refused_and_tune_serves_it(cli, path, monkeypatch):
     monkeypatch.chdir(path.parent)
     model, samples = ruinous.hopeless(path)
@@ -131,6 +135,7 @@ def test_a_model_that_no_table_can_serve_is_refused_and_tune_serves_it(cli, path
     assert (tuned.code, json.loads(tuned.out)["verdict"]["grade"]) == (0, "good")
 
 
+@pytest.mark.slow
 def test_a_third_of_the_work_is_the_most_that_is_given_up_unasked(path):
     text = "m (float[N,20,16] x) => (y) { a = MatMul (x, w)  b = MatMul (a, v)  y = MatMul (b, u) }"
     gains = np.float32([400, *[1] * 15])

@@ -6,6 +6,7 @@ from calib.graph.ort_runner import OrtRunner
 from tests.graphs import attention, minmax, sentences
 
 
+@pytest.mark.slow
 def test_the_costly_layer_leads_and_its_figure_is_that_of_quantizing_it_alone(net, table, images):
     ruined = table.with_ranges({"a": 300})
     frame = calib.sensitivity(net, ruined, images[:16], simulate="qdq").to_frame().set_index("layer")
@@ -37,6 +38,7 @@ def test_the_work_does_not_grow_with_the_data(net, table, images, monkeypatch):
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.slow
 def test_weights_that_tune_has_rounded_have_no_figure(net, images):
     tuned = calib.tune(net, images[:64])
     assert tuned.to_frame().kept["weights"]
@@ -44,6 +46,7 @@ def test_weights_that_tune_has_rounded_have_no_figure(net, images):
     assert (frame.weights_sqnr_db.isna().any(), np.isinf(frame.weights_sqnr_db).any()) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_product_of_two_activations_has_no_weights(tmp_path):
     path, data = attention(tmp_path / "m.onnx"), sentences(8)
     result = calib.sensitivity(path, minmax(path, data), data)

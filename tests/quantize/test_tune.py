@@ -22,6 +22,7 @@ def tuned(uneven, images):
     return calib.tune(uneven, images, max_float=0)
 
 
+@pytest.mark.slow
 def test_it_beats_every_plain_method_on_unseen_samples(uneven, images, tuned):
     statistics = calib.collect(uneven, images)
     plain = calib.evaluate(uneven, [statistics.table(method) for method in METHODS], UNSEEN, simulate="qdq")
@@ -51,6 +52,7 @@ def test_the_json_keeps_the_keys_that_programs_read(tuned):
     assert f"{tuned.sqnr_db:.1f}" in tuned._repr_html_()
 
 
+@pytest.mark.slow
 def test_threads_do_not_change_the_result(uneven, images, tuned):
     assert calib.tune(uneven, images, max_float=0, threads=3).model.to_proto() == tuned.model.to_proto()
 

@@ -7,6 +7,7 @@ from tests.trt.test_baseline import BASELINE, ENGINE, compared
 from tests.trt.test_kernels import FP32, INT8, entry
 
 
+@pytest.mark.slow
 def test_the_page_draws_layers_by_their_work_and_kernels_by_their_time(cli, visit, tmp_path):
     layers = [
         entry(NASTY, "CaskConvolution", [INT8], Weights={"Count": 300}),
@@ -40,6 +41,7 @@ def test_the_page_draws_layers_by_their_work_and_kernels_by_their_time(cli, visi
     check_fits_a_phone(page)
 
 
+@pytest.mark.slow
 def test_the_page_draws_both_engines_on_one_scale(visit, tmp_path):
     compared(tmp_path, ENGINE, BASELINE, report=tmp_path / "r.html")
     page = visit(tmp_path / "r.html")

@@ -1,3 +1,5 @@
+import pytest
+
 import calib
 from calib.audit.drift import drift
 from calib.report.drift import write_drift_report
@@ -5,6 +7,7 @@ from tests.report.browsing import NASTY, check_fits_a_phone, check_legends, chec
 from tests.support import gaussian, save_model
 
 
+@pytest.mark.slow
 def test_the_page_says_what_the_terminal_does(tmp_path, visit):
     text = """g (float[N, 9] x, float[N, 9] z) => (float[N, 9] y) { y = Mul(x, z) }"""
     model = save_model(tmp_path / "m.onnx", text.replace(" z", f' "{NASTY}"'))

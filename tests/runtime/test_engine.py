@@ -28,6 +28,7 @@ def onnx_runtime_as_engine(path, model, outputs):
         yield EngineRunner(runner, "m.engine", model, outputs)
 
 
+@pytest.mark.slow
 def test_threads_get_their_own_results_and_then_a_latency(net, images):
     with onnx_runtime_as_engine(net, load_model(net), ["logits"]) as runner, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda image: runner({"x": image[None]})["logits"], images[:12]))
