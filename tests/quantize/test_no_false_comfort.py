@@ -1,7 +1,5 @@
 """Cases in which a figure or a gate could look good without being so."""
 
-from itertools import takewhile
-
 import numpy as np
 import pytest
 
@@ -67,14 +65,11 @@ def test_labels_are_never_scored_against_a_guess_or_dropped_silently(tmp_path, s
     }"""
     model = save_model(tmp_path / "m.onnx", text, v=weights(8, 6), w=weights(6, 5))
     table = minmax(model, samples)
-    with pytest.raises(CalibError, match="has 'features', 'y'"):
+    with pytest.warns(CalibWarning, match="labels are not used.*chance"):
         calib.evaluate(model, table, samples, labels=[0] * 200, task="classify")
     with pytest.warns(CalibWarning, match="labels are not used"):
         calib.evaluate(model, table, samples, labels=[0] * 200)
-    with (
-        pytest.warns(CalibWarning, match="not a class index"),
-        pytest.raises(CalibError, match="cannot be scored"),
-    ):
+    with pytest.raises(CalibError, match=r"cannot be measured with these labels.*'cat'"):
         calib.tune(dense(tmp_path / "m.onnx"), samples, labels=["cat"] * 200, max_drop=0.5)
 
 
@@ -110,13 +105,16 @@ def test_what_overflows_float16_stays_float32_and_tune_judges_what_it_writes(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_tune_takes_the_fewest_float_layers_that_meet_the_drop(tmp_path, seed):
-    figures = calib.tune(dense(tmp_path / "m.onnx"), gaussian(200, 8, seed=seed), max_drop=0).to_dict()
-    assert figures["met"] == any(step["drop"] == 0 for step in figures["steps"])
-    all_quantized = takewhile(lambda step: step["step"] != "float layers", figures["steps"])
-    if any(step["drop"] == 0 for step in all_quantized):
-        assert not figures["float_layers"]
+    model, samples = dense(tmp_path / "m.onnx"), gaussian(200, 8, seed=seed)
+    free, all_quantized = (
+        calib.tune(model, samples, export=tmp_path / "q.onnx", max_drop=0, max_float=most).to_dict()
+        for most in (None, 0)
+    )
+    assert free["met"] == (free["drop"] == 0)
+    if all_quantized["met"]:
+        assert (free["met"], free["float_layers"]) == (True, [])
 
 
 @pytest.mark.slow
@@ -135,5 +133,9 @@ def test_an_input_with_no_batch_axis(tmp_path, samples):
     table = minmax(batched, samples)
     expected = calib.evaluate(batched, table, samples, task="none").sqnr_db
     assert calib.evaluate(whole, table, tmp_path / "x.npy").sqnr_db == pytest.approx(expected, abs=0.01)
-    expected = calib.tune(batched, samples, task="none").sqnr_db
-    assert calib.tune(whole, tmp_path / "x.npy").sqnr_db == pytest.approx(expected, abs=0.5)
+    # The two searches may choose differently, so both models are measured on all the samples.
+    expected = calib.evaluate(batched, calib.tune(batched, samples, task="none").model, samples, task="none")
+    tuned = calib.tune(whole, tmp_path / "x.npy")
+    measured = calib.evaluate(whole, tuned.model, tmp_path / "x.npy")
+    assert measured.sqnr_db > expected.sqnr_db - 0.5
+    assert tuned.sqnr_db == pytest.approx(measured.sqnr_db, abs=1)

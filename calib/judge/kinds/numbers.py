@@ -235,7 +235,9 @@ def _are_decided(scores: Sequence[np.ndarray]) -> bool:
 def _channel_axis(arrays: Sequence[np.ndarray]) -> int | None:
     first = arrays[0]
     if first.ndim < 2:
-        return None
+        # A model with no batch axis gives a sample's channels as a vector.
+        is_fixed = all(each.shape == first.shape for each in arrays)
+        return 0 if is_fixed and 1 < first.size <= _MOST_CHANNELS else None
     fixed = [axis for axis in (-1, 1) if len({each.shape[axis] for each in arrays}) == 1]
     axis = min(fixed, key=lambda each: first.shape[each], default=None)
     return None if axis is None or (first.ndim > 2 and first.shape[axis] > _MOST_CHANNELS) else axis
