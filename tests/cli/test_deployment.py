@@ -20,6 +20,7 @@ def convert(cli, images, tmp_path, monkeypatch):
     return lambda *more: cli("run", "q.onnx", "x.npy", "-o", "f.cache", "--float-model", "f.onnx", *more)
 
 
+@pytest.mark.slow
 def test_a_tuned_model_keeps_its_gain_as_a_float_model_and_a_cache(convert, images):
     model = residual_net("m.onnx", gains=np.float32([40, 1, 0.1, 1, 9, 1, 1, 0.3]))
     calib.tune(model, images, export="q.onnx", max_float=0)
@@ -39,12 +40,14 @@ def test_a_tuned_model_keeps_its_gain_as_a_float_model_and_a_cache(convert, imag
     )
 
 
+@pytest.mark.slow
 def test_a_layer_that_was_left_in_float_stays_there(convert, net, table):
     calib.export(net, table, "q.onnx", exclude="second")
     assert "'second' get no scale" in convert("--max-float", 0).err
     assert table.keys() - calib.Table.read("f.cache").keys() == {"a"}
 
 
+@pytest.mark.slow
 def test_nvinfer_is_told_of_the_layers_that_the_search_leaves_in_float(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gains = np.float32([400, *[1] * 7])[:, None, None]
@@ -64,6 +67,7 @@ def test_nvinfer_is_told_of_the_layers_that_the_search_leaves_in_float(cli, tmp_
     assert "layer-device-precision=loud:fp16:gpu;reader:fp16:gpu\n" in config
 
 
+@pytest.mark.slow
 def test_a_refused_table_takes_its_float_model_with_it(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, samples = hopeless("m.onnx")
@@ -93,6 +97,7 @@ def test_no_input_is_replaced_and_a_float_model_is_refused(convert):
     assert "overwritten" in convert("--float-model", "q.onnx").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--preset unit", "--mean 0.5 --std 0.25 --divide 255 --resize letterbox"])
 def test_the_nvinfer_lines_read_back_as_the_same_preprocessing(cli, tmp_path, flags):
     demo, config = calib.demo(), tmp_path / "nvinfer.txt"

@@ -30,6 +30,7 @@ def verdict(result):
     return json.loads(result.out)["verdict"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end_to_end", [False, True])
 @pytest.mark.parametrize("task", ["auto", "detect", "yolo"])
 def test_a_ruined_detector_misses_the_gate(cli, end_to_end, task):
@@ -98,6 +99,7 @@ def test_a_written_report_is_named_in_the_json(cli, command):
     assert verdict(result)["headline"]
 
 
+@pytest.mark.slow
 def test_an_engine_stands_beside_its_simulation(cli, monkeypatch):
     """ONNX Runtime plays the engine, so this shows only what `eval` does with a runner."""
     calib.export("it's.onnx", BLIND, "blind.onnx")

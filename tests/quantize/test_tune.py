@@ -57,6 +57,7 @@ def test_threads_do_not_change_the_result(uneven, images, tuned):
     assert calib.tune(uneven, images, max_float=0, threads=3).model.to_proto() == tuned.model.to_proto()
 
 
+@pytest.mark.slow
 def test_held_out_samples_are_never_fitted_to(net, images, tmp_path):
     """Two of them change places, which leaves the statistics as they were. A swap with another changes the fit."""
     judged = []
@@ -74,6 +75,7 @@ def test_held_out_samples_are_never_fitted_to(net, images, tmp_path):
     assert with_swapped(*held_out[:2]) == first.model.to_proto() != with_swapped(held_out[0], other)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_exact_in_int8_stays_exact(tmp_path):
     """These weights and inputs lie on their grids already, so any change is for the worse."""
     w = np.float32(np.random.default_rng(0).integers(-127, 128, (8, 8)))
@@ -86,12 +88,14 @@ def test_a_model_that_is_exact_in_int8_stays_exact(tmp_path):
     assert np.array_equal(run(result.model, x=x)["y"], x @ w)
 
 
+@pytest.mark.slow
 def test_no_fit_is_reported_where_no_layer_can_be_fitted(tmp_path):
     text = "m (float[N,4,6,6] x) => (y) { y = ConvTranspose <group = 2> (x, w) }"
     path = save_model(tmp_path / "m.onnx", text, w=gaussian(4, 2, 3, 3))
     assert "weights" not in calib.tune(path, gaussian(100, 4, 6, 6)).to_frame().index
 
 
+@pytest.mark.slow
 def test_a_range_follows_the_outputs_not_the_values(tmp_path):
     """One feature has huge values that nothing depends on. No plain method can know that."""
     w = weights(8, 8)
