@@ -145,9 +145,13 @@ class Search:
             return self._noted(fewest) if parts else result
         # The last steps do better once they know which layers stay in float.
         again = self._through(self._noted(self._without(unfinished, parts)), last_steps)
-        if again.holds_up_against(fewest) and (self._is_enough(again) or not self._is_enough(fewest)):
-            return again
-        return self._noted(fewest)
+        best = min(again, fewest, key=lambda trial: (not self._is_enough(trial), trial.loss))
+        gains = (
+            self._is_enough(best) or _WORTHWHILE * best.score.evaluation.loss < result.score.evaluation.loss
+        )
+        if not (gains or self._meets_gates(best) > self._meets_gates(result)):
+            return result
+        return again if best is again else self._noted(fewest)
 
     def _fewest(self, result: Trial, unfinished: Trial) -> tuple[Sequence[Part], Trial]:
         """The shortest start of the ranking that meets the goal, or else that gains what the whole ranking does."""
