@@ -31,6 +31,8 @@ from calib.text import counted
 
 VERDICT_STAGE = "verdict"
 _EXAMPLES = 3
+# With this SQNR in every output as it is, a result is not refused on the word of samples that are mostly copies.
+_SOUND_DB = 20
 _SAMPLES_TO_RECOUNT = 256
 
 
@@ -96,7 +98,11 @@ class Bench:
         """
         goal, evaluation = self.job.goal, outcome.evaluation
         assert evaluation is not None
-        is_refused = is_poor(evaluation) and goal.max_float != 0 and not is_plain
+        # Judges weigh noise against what differs between samples, which among near copies is next to nothing.
+        is_in_doubt = self._has_little_variety and all(
+            each.sqnr_db > _SOUND_DB for each in evaluation.outputs
+        )
+        is_refused = is_poor(evaluation) and goal.max_float != 0 and not (is_plain or is_in_doubt)
         if is_refused:
             remedy = f"It is not written. {remedy} To have it anyway, set {option('max_float')} to 0."
         falls_short = evaluation.grade != GOOD or goal.gates.missed(evaluation)
@@ -104,6 +110,10 @@ class Bench:
         return Product(
             content, outcome, found, list(self._findings(evaluation)), is_refused, len(self.split.held_out)
         )
+
+    @property
+    def _has_little_variety(self) -> bool:
+        return self.split.count < min(self.split.copies, FEW_SAMPLES)
 
     def _context(self, target: Target) -> Context:
         split, histograms = self.split, self.statistics.histograms
@@ -138,7 +148,7 @@ class Bench:
             message = f"The accuracy could not be measured. {evaluation.blank}"
             yield Finding("not-measured", "warning", None, message, "Check the data and the preprocessing.")
         split, remedy = self.split, "Calibrate on a few hundred varied samples."
-        if split.copies > split.count and split.count < FEW_SAMPLES:
+        if self._has_little_variety:
             message = (
                 f"Most samples repeat others, so the result was measured on only {split.count:,} of them."
             )
