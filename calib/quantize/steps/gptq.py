@@ -44,7 +44,7 @@ def _correct_biases(candidate: Candidate, context: Context) -> Candidate:
     return restore_scores(fit_layers(candidate, context, nearest), context)
 
 
-WEIGHTS = Step("weights", _fit_weights, _is_kept, fewest_samples=8)
+WEIGHTS = Step("weights", _fit_weights, _is_kept, fewest_samples=4)
 BIASES = Step("biases", _correct_biases, fewest_samples=4)
 
 

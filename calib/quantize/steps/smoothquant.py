@@ -197,4 +197,4 @@ def _helps_once_fitted(new: Trial, old: Trial, context: Context) -> bool:
     return new.beats(old) or once_fitted(new).beats(once_fitted(old))
 
 
-SMOOTHING = Step("smoothing", _smooth, _helps_once_fitted, fewest_samples=8)
+SMOOTHING = Step("smoothing", _smooth, _helps_once_fitted, fewest_samples=4)
