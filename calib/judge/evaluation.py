@@ -96,6 +96,11 @@ class Evaluation:
         return None if kept is None else 1 - kept
 
     @property
+    def gated_drop(self) -> float | None:
+        """What `max_drop` limits: the drop by the labels or the metric, or else that against the float model."""
+        return self.drop_against_float if self.drop is None else self.drop
+
+    @property
     def cosine(self) -> float:
         """The embeddings' mean cosine. Without embeddings it is the lowest output's, in a detailed evaluation."""
         # The cosine of class indices depends on how the classes happen to be numbered.

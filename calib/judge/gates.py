@@ -91,7 +91,7 @@ class Gates:
     def _missed(self, evaluation: "Evaluation") -> Iterator[str]:
         # Each comparison is negated, so that NaN fails.
         if self.max_drop is not None:
-            drop = evaluation.drop_against_float if evaluation.drop is None else evaluation.drop
+            drop = evaluation.gated_drop
             if drop is None or not drop <= self.max_drop + _ROUNDING:
                 yield f"the drop is {drop:.4g}, above {option('max_drop')} {self.max_drop:g}."
             else:

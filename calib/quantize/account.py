@@ -74,7 +74,7 @@ def tuning_result(
     main, evaluation = products[0], products[0].outcome.evaluation
     findings = _told(main, [*(table.findings if table else ()), *check(statistics, quantized=())])
     start = main.found and main.found.start
-    drop = evaluation and (evaluation.drop_against_float if evaluation.drop is None else evaluation.drop)
+    drop = evaluation and evaluation.gated_drop
     return Result(
         model_name=job.model.name,
         outcomes=[each.outcome for each in products],

@@ -87,7 +87,7 @@ class Search:
                 found.loss,
                 any(score is each for each in kept),
                 found.agreement,
-                found.drop_against_float if found.drop is None else found.drop,
+                found.gated_drop,
                 found.samples,
             )
             for name, score in self._tried
