@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
@@ -18,8 +17,6 @@ from calib.graph.plugins import call_reference, plugin_option
 from calib.graph.queries import label, name_of, nodes_for, outside_inputs, writes
 from calib.graph.session import explained, open_session, session_options
 
-_WORTH_LENDING = 2**14
-
 
 @dataclass
 class _Stage:
@@ -30,7 +27,6 @@ class _Stage:
     outputs: list[str] = field(default_factory=list)
     spent: list[str] = field(default_factory=list)
     session: ort.InferenceSession | None = None
-    weights: list[ort.OrtValue] = field(default_factory=list)
 
 
 class OrtRunner:
@@ -97,8 +93,6 @@ class OrtRunner:
                 if len(self._stages) > 1:
                     # A session's arena never shrinks, so stages with arenas could not reuse each other's memory.
                     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-                if not self._optimise:
-                    stage.weights = _lend_weights(stage.nodes, options)
                 stage.session = open_session(self._model.ir, stage.nodes, stage.outputs, options, live)
             return stage.session
 
@@ -106,21 +100,6 @@ class OrtRunner:
     def _fetch(value: ir.Value, live: Feeds) -> NDArray[Any]:
         name = name_of(value)
         return live[name] if name in live or value.const_value is None else value.const_value.numpy()
-
-
-def _lend_weights(nodes: list[ir.Node], options: ort.SessionOptions) -> list[ort.OrtValue]:
-    """Lets a session use the float32 weights where they lie, and keep no copy. The result must outlive it."""
-    lent = []
-    for value in outside_inputs(nodes):
-        weight = value.const_value if value.is_initializer() else None
-        if (
-            isinstance(weight, ir.Tensor)
-            and weight.dtype == ir.DataType.FLOAT
-            and weight.nbytes > _WORTH_LENDING
-        ):
-            lent.append(ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(weight.numpy())))
-            options.add_initializer(name_of(value), lent[-1])
-    return lent
 
 
 def _stages(model: Model, wanted: frozenset[str], cuts: Collection[ir.Node]) -> list[_Stage]:

@@ -39,6 +39,8 @@ def session_options(threads: int = 1, *, optimise: bool = True) -> ort.SessionOp
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     # It would merge two pairs in a row into one, and so skip a rounding.
     options.add_session_config_entry("session.disable_double_qdq_remover", "1")
+    # From 1.32 on, it then reads the weights where they lie.
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
@@ -80,7 +82,7 @@ def open_session(
         enable_fallback=0,
         disabled_optimizers=_unsound_optimizers(nodes),
     )
-    # Some versions of the runtime borrow the arrays instead of copying them.
+    # They must outlive a session that reads them in place.
     session.borrowed_weights = handed_over
     return session
 

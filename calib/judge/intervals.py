@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import fdtri
+import scipy
 
 _Z = 1.959964
 _RESAMPLES = 200
@@ -38,7 +38,7 @@ def least_mean(values: Sequence[float]) -> float:
 
 def least_noise(ratio: float, rows: int) -> float:
     """The lower end of the interval of a ratio of noise to variance, both measured on so many rows."""
-    return float(ratio / fdtri(max(1, rows), max(1, rows - 1), 0.975))
+    return float(ratio / scipy.special.fdtri(max(1, rows), max(1, rows - 1), 0.975))
 
 
 def bootstrap_interval(figure: Callable[[np.ndarray], float], total: int) -> Interval:

@@ -20,8 +20,12 @@ def ratio_of(noise: float, signal: float) -> float:
 
 
 def energy(values: np.ndarray) -> float:
-    flat = values.ravel().astype(np.float64, copy=False)
-    return float(flat @ flat)
+    return _dot(values, values)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Without BLAS, whose threads would spin after each call on the cores that run the next samples."""
+    return float(np.einsum("i,i", a.ravel(), b.ravel(), dtype=np.float64))
 
 
 @dataclass
@@ -33,10 +37,9 @@ class Noise:
     product: float = 0.0
 
     def add(self, fp32: np.ndarray, quantized: np.ndarray) -> None:
-        a, b = fp32.ravel().astype(np.float64), quantized.ravel().astype(np.float64)
-        self.signal += energy(a)
-        self.noise += energy(a - b)
-        self.product += float(a @ b)
+        self.signal += energy(fp32)
+        self.noise += energy(np.subtract(fp32, quantized, dtype=np.float64))
+        self.product += _dot(fp32, quantized)
 
     @property
     def ratio(self) -> float:

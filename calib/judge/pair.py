@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import scipy
 
 from calib.data.batching import Batch
 from calib.data.padding import token_mask
@@ -136,9 +137,9 @@ def _finite(fp32: np.ndarray, quantized: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def _in_order_of(fp32: np.ndarray, quantized: np.ndarray) -> np.ndarray:
     """For [1, rows, columns]. Any other shape is left as it is."""
-    from scipy.optimize import linear_sum_assignment
-
     if fp32.ndim != 3 or len(fp32) != 1 or fp32.shape[1] > _MOST_ROWS_TO_MATCH:
         return quantized
     # The pairing with the largest sum of products has the least squared error.
-    return quantized[:, linear_sum_assignment(fp32[0].astype(np.float64) @ quantized[0].T, maximize=True)[1]]
+    return quantized[
+        :, scipy.optimize.linear_sum_assignment(fp32[0].astype(np.float64) @ quantized[0].T, maximize=True)[1]
+    ]

@@ -177,16 +177,18 @@ class Bench:
     @cached_property
     def _scorer(self) -> Scorer:
         """Labels would add only time and chance to the choices."""
-        job = self.job
-        return Scorer(
-            job.device, job.model, self._choosing, replace(job.rules, box_labels=None, mask_folder=None)
-        )
+        job, unlabelled = self.job, replace(self.job.rules, box_labels=None, mask_folder=None)
+        return Scorer(job.device, job.model, self._choosing, unlabelled, job.device.memory.outputs)
 
     @cached_property
     def _judge(self) -> Scorer:
-        job, held_out = self.job, self.split.held_out
-        samples = self._batches(held_out, job.device.memory.samples // 4) if held_out else self._choosing
-        return Scorer(job.device, job.model, samples, job.rules)
+        """Without gates it runs only once or twice, so it keeps no more than spares it a second session."""
+        job, held_out, memory = self.job, self.split.held_out, self.job.device.memory
+        inputs, outputs = memory.samples // 4, memory.outputs
+        if not job.goal.gates:
+            inputs, outputs = 0, min(outputs, job.model.weight_bytes)
+        samples = self._batches(held_out, inputs) if held_out else self._choosing
+        return Scorer(job.device, job.model, samples, job.rules, outputs)
 
     def _batches(self, samples: Sequence[Sample], memory: int) -> Batches:
         return Batches(self.job.device, self.job.model, self.job.dataset, samples, memory)

@@ -1,6 +1,7 @@
 """The one scoring loop: runs the float model and any number of others on the same samples, and judges them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,7 @@ from calib.judge.rules import Rules
 from calib.progress import progress_bar
 from calib.runtime.batches import batches_of, no_samples
 from calib.runtime.device import Device, Runner
-from calib.runtime.resources import bytes_in
+from calib.runtime.resources import bytes_in, return_freed_memory
 
 # The judges are seated from this many samples whose outputs are not all zero, or from as many as fit in these bytes.
 _EXAMPLES, _EXAMPLE_BYTES = 16, 2**27
@@ -40,17 +41,23 @@ class Score:
 
 
 class Scorer:
-    """A `Dataset` is read once. For a sequence of batches, the float outputs are kept while the memory lasts.
+    """A `Dataset` is read once. For a sequence of batches, the float outputs are kept while `memory` lasts.
 
     `panel` is seated from the first batches, unless one is given in place of the rules.
     """
 
     def __init__(
-        self, device: Device, model: Model, data: Sequence[Batch] | Dataset, rules: Rules | Panel
+        self,
+        device: Device,
+        model: Model,
+        data: Sequence[Batch] | Dataset,
+        rules: Rules | Panel,
+        memory: int = 0,
     ) -> None:
         self._device, self._model, self._data = device, model, data
         self._skip = data.on_bad_sample if isinstance(data, Dataset) else None
         self._kept: dict[int, list[Feeds]] = {}
+        self._memory, self._held = memory, 0
         self._jobs: Iterable[_Job] = _jobs(data, model.batch or 1)
         self._count = data.count if isinstance(data, Dataset) else len(data)
         wanted = rules.tensors if isinstance(rules, Panel) else chain(*judged_tensors(model, rules))
@@ -71,12 +78,14 @@ class Scorer:
                 scorecard.add(batch, fp32, quantized)
         return [each.evaluation() for each in scorecards]
 
-    def score(self, candidate: Model | Runner, count: int | None = None, *, detailed: bool = False) -> Score:
-        scorecard, energies = self.panel.scorecard(detailed=detailed), []
-        for batch, fp32, (quantized,) in self.passes([candidate], count):
+    def scores(self, candidate: Model | Runner, counts: Sequence[int]) -> Generator[Score, None, None]:
+        """On the first so many batches, for each of the rising `counts`. A caller that has seen enough may stop."""
+        scorecard, energies = self.panel.scorecard(), []
+        for batch, fp32, (quantized,) in self.passes([candidate], counts[-1]):
             scorecard.add(batch, fp32, quantized)
             energies.append(self.panel.energies(batch, fp32, quantized))
-        return Score(scorecard.evaluation(), self.panel.losses(energies))
+            if len(energies) in counts:
+                yield Score(scorecard.evaluation(), self.panel.losses(energies))
 
     def check(self, gates: Gates, *, needs_labels: bool = False) -> None:
         """Refuse, before any work, a gate that cannot be missed or has nothing to measure.
@@ -95,6 +104,7 @@ class Scorer:
             gates.check(baseline, needs_labels=needs_labels)
 
     def passes(self, candidates: Sequence[Model | Runner], count: int | None = None) -> Iterator[Pass]:
+        self._retire_float()
         runners = [self._runner(each) if isinstance(each, Model) else each for each in candidates]
         is_dataset, batch = isinstance(self._data, Dataset), None
         with progress_bar(
@@ -106,8 +116,16 @@ class Scorer:
                     advance(len(batch.samples) if is_dataset else 1)
         if batch is None and isinstance(self._data, Dataset):
             raise no_samples(self._data)
-        if not is_dataset and len(self._kept) == self._count:
-            self._float = None  # Its session holds a copy of the weights.
+
+    def _retire_float(self) -> None:
+        """Where all its outputs can be kept, the float model runs first, so that its session never meets another."""
+        if self._float is None or not self._kept or not isinstance(self._jobs, list):
+            return
+        if self._held * len(self._jobs) <= self._memory * len(self._kept):
+            deque(self._run((job for job in self._jobs if job[0] not in self._kept), []), maxlen=0)
+        if len(self._kept) == len(self._jobs):
+            self._float = None
+            return_freed_memory()
 
     def _runner(self, model: Model) -> Runner:
         # Another tool may have renamed the inner tensors.
@@ -127,7 +145,7 @@ class Scorer:
         useful = held = 0
         while useful < _EXAMPLES and held < _EXAMPLE_BYTES and (some := list(islice(rest, 4))):
             for index, found in self._run(some, []):
-                self._kept[index] = [fp32 for _, fp32, _ in found]
+                self._keep(index, found)
                 head.append((index, partial(list, [batch for batch, *_ in found])))
                 for batch, fp32, _ in found:
                     examples.append((batch, fp32))
@@ -148,10 +166,14 @@ class Scorer:
             return [(index, self._alone(index, batches, runners)) for index, batches in stack]
 
         for index, found in self._device.map_stacks(run, jobs, lambda job: (job[0], job[1]())):
-            size = sum(bytes_in(fp32) for _, fp32, _ in found)
-            if not isinstance(self._data, Dataset) and size * len(self._data) <= self._device.memory.outputs:
-                self._kept[index] = [fp32 for _, fp32, _ in found]
+            if self._held < self._memory:
+                self._keep(index, found)
             yield index, found
+
+    def _keep(self, index: int, found: list[Pass]) -> None:
+        if index not in self._kept:
+            self._kept[index] = [fp32 for _, fp32, _ in found]
+            self._held += sum(map(bytes_in, self._kept[index]))
 
     def _alone(self, index: int, batches: list[Batch], runners: Sequence[Runner]) -> list[Pass]:
         if index in self._kept:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
@@ -22,8 +23,8 @@ from calib.quantize.steps.step import Candidate, Context, Step, Trial
 METHODS_STAGE, FLOAT_LAYERS = "methods", "float layers"
 # It is seldom far from the best method, so another has to prove itself against it.
 SAFE_METHOD = "mse"
-# All methods run on the first few samples, and on the rest only the best, if they are this close to each other.
-_HEAT_SAMPLES, _FINALISTS, _HEAT_MARGIN = 16, 2, 1.25
+# After so many samples, a method is dropped if its standing is worse than the leader's by more than this factor.
+_HEATS = {8: 1.5, 16: 1.0}
 # What is only just good on the samples that chose it is seldom good on others.
 _AIM = 0.8
 # A start this far within good has nothing to gain from the steps that only change activations.
@@ -95,25 +96,34 @@ class Search:
         ]
 
     def _best_method(self, tables: Mapping[str, Mapping[str, float]]) -> Trial:
+        """Each method in turn challenges the best so far, and is dropped as soon as it has clearly lost."""
         begin_stage(METHODS_STAGE)
-        context, starts = self._context, {name: self._target.start(table) for name, table in tables.items()}
-        few = _HEAT_SAMPLES if len(starts) > 1 and context.choosing.samples > _HEAT_SAMPLES else None
-        trials = {name: Trial(name, start, context.score(start, few)) for name, start in starts.items()}
-        standings = {name: _standing(trial) for name, trial in trials.items()}
-        close = [name for name in standings if standings[name] <= _HEAT_MARGIN * min(standings.values())]
-        finalists = sorted(close, key=lambda name: (name != SAFE_METHOD, standings[name]))[:_FINALISTS]
-        for name in finalists if few else ():
-            trials[name] = Trial(name, starts[name], context.score(starts[name]))
-        self._tried += [(name, trial.score) for name, trial in trials.items()]
-        best = min((trials[name] for name in finalists), key=_standing)
-        is_luck = SAFE_METHOD in finalists and not best.beats(trials[SAFE_METHOD])
-        return trials[SAFE_METHOD] if is_luck else best
+        first, *others = sorted(tables, key=lambda name: name != SAFE_METHOD)
+        best = self._raced(first, tables[first], [])
+        for name in others:
+            heats = self._raced(name, tables[name], best)
+            is_ahead = len(heats) == len(best) and _standing(heats[-1]) < _standing(best[-1])
+            if is_ahead and (best[-1].step != SAFE_METHOD or heats[-1].beats(best[-1])):
+                best = heats
+        return best[-1]
+
+    def _raced(self, name: str, table: Mapping[str, float], rival: Sequence[Trial]) -> list[Trial]:
+        """A method's trials on more and more samples, for as long as it keeps up with the `rival`'s."""
+        start, heats = self._target.start(table), []
+        limits = (margin * _standing(each) for margin, each in zip(_HEATS.values(), rival, strict=False))
+        with closing(self._context.scores(start, [*_HEATS, self._context.choosing.samples])) as scores:
+            for score in scores:
+                heats.append(Trial(name, start, score))
+                if _standing(heats[-1]) > next(limits, math.inf):
+                    break
+        self._noted(heats[-1])
+        return heats
 
     def _through(self, current: Trial, steps: Sequence[Step]) -> Trial:
         context = self._context
         for step in steps:
             if context.data.samples < step.fewest_samples or (
-                step.is_repair and not self._goal.max_float and self._is_enough(current)
+                step.is_repair and not self._goal.is_a_budget and self._is_enough(current)
             ):
                 continue
             begin_stage(step.name)

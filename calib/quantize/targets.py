@@ -33,7 +33,7 @@ class Cache:
     The `fixed` scales are never moved.
     """
 
-    steps = (replace(RANGES, is_repair=True),)
+    steps = (RANGES,)
     last_steps = ()
 
     def __init__(self, model: Model, fixed: Mapping[str, float] | None = None) -> None:

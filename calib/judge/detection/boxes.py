@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 
 _MAX_CANDIDATES = 30_000
 _CHUNK = 256
@@ -123,11 +124,9 @@ def likeness(some: Boxes, others: Boxes) -> np.ndarray:
 
 def matched(some: Boxes, others: Boxes, least_iou: float) -> tuple[np.ndarray, np.ndarray]:
     """The indices, in each, of the boxes that are the same detection: of one class, near in place and in score."""
-    from scipy.optimize import linear_sum_assignment
-
     overlaps = likeness(some, others)
     gaps = np.abs(some.scores[:, None] - others.scores).clip(max=1)
-    rows, columns = linear_sum_assignment(
+    rows, columns = scipy.optimize.linear_sum_assignment(
         np.where(overlaps >= least_iou, 1 + overlaps - gaps, 0), maximize=True
     )
     are_same = overlaps[rows, columns] >= least_iou

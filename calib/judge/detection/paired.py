@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
-from scipy.special import expit, softmax
+import scipy
 
 from calib.graph.inputs import Feeds
 from calib.judge.detection import layout
@@ -36,7 +36,8 @@ class Paired(ScoredRows):
             for name, transposed in zip(self.outputs, self.transposed, strict=True)
         )
         if self.activation:
-            scores = softmax(scores, axis=1) if self.activation == "softmax" else expit(scores)
+            is_softmax = self.activation == "softmax"
+            scores = scipy.special.softmax(scores, axis=1) if is_softmax else scipy.special.expit(scores)
         if self.background is not None:
             scores = np.delete(scores, self.background, axis=1)
         corners = boxes if self.has_corners else from_centres(boxes)

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 from calib.errors import CalibError
 from calib.graph.operators import Trait, has_trait
@@ -86,7 +86,8 @@ class Reading:
         if len(rows) > 1 and rows.mean(1).var() > 10 * (rows - rows.mean(1, keepdims=True)).var(0).mean():
             return None
         is_decisive = (
-            np.median(softmax(rows, axis=1).max(1)) >= _DECISIVE and len(np.unique(rows.argmax(1))) > 1
+            np.median(scipy.special.softmax(rows, axis=1).max(1)) >= _DECISIVE
+            and len(np.unique(rows.argmax(1))) > 1
         )
         return cls(
             axis, are_probabilities=False, is_known=False, is_sure=bool(is_decisive and rows.min() < 0)
@@ -97,11 +98,15 @@ class Reading:
         rows = np.moveaxis(array, self.axis, -1).reshape(-1, array.shape[self.axis])
         return rows if self.are_probabilities else rows - rows.mean(1, keepdims=True)
 
-    def roots(self, rows: np.ndarray) -> np.ndarray:
+    def roots(self, rows: np.ndarray, temperature: float = 1) -> np.ndarray:
         """The square roots of the probabilities."""
-        if self.are_probabilities:
+        if not self.are_probabilities:
+            roots = np.exp((rows - rows.max(1, keepdims=True)) / (2 * temperature))
+        elif temperature == 1:
+            # As they are, since rounding that loses probability is harm too.
             return np.sqrt(rows.clip(0))
-        roots = np.exp((rows - rows.max(1, keepdims=True)) / 2)
+        else:
+            roots = rows.clip(np.finfo(rows.dtype).tiny) ** (0.5 / temperature)
         return np.asarray(roots / np.sqrt(np.einsum("rc,rc->r", roots, roots))[:, None])
 
 
@@ -122,6 +127,8 @@ class Scores(Judge):
     # The noise and the signal in each row's mean, which matters if these are no logits but angles or a flow.
     _levels: np.ndarray = field(init=False, default_factory=lambda: np.zeros(2))
     limits = SHIFT
+    # That of the smooth loss, on which a search chooses.
+    temperature = 1
 
     @classmethod
     def seated(cls, hearing: Hearing, name: str, reading: Reading) -> "Scores":
@@ -141,8 +148,9 @@ class Scores(Judge):
     def energies(self, pair: Pair) -> Sequence[tuple[float, float]]:
         fp32, quantized = self._rows(pair)
         noise, signal = self.usual.energies(fp32, quantized)
+        shift = self._shift(fp32, quantized, self.temperature)
         return [
-            (self._shift(fp32, quantized), len(fp32) * self.limits.good * self.usual_variety),
+            (shift, len(fp32) * self.limits.good * self.usual_variety),
             (noise.sum(), signal.sum() * self._noise_limits.good),
         ]
 
@@ -214,8 +222,8 @@ class Scores(Judge):
     def _rows(self, pair: Pair) -> list[np.ndarray]:
         return [self.reading.rows(each) for each in pair.both(self.outputs[0])]
 
-    def _shift(self, fp32: np.ndarray, quantized: np.ndarray) -> float:
-        return energy(self.reading.roots(quantized) - self.reading.roots(fp32)) / 2
+    def _shift(self, fp32: np.ndarray, quantized: np.ndarray, temperature: float = 1) -> float:
+        return energy(self.reading.roots(quantized, temperature) - self.reading.roots(fp32, temperature)) / 2
 
     def _name(self, number: int) -> str:
         return self.rules.class_names.get(number, f"class {number}")
@@ -261,6 +269,8 @@ class _Answer:
 class Classes(Scores):
     kind = "classes"
     task = "classify"
+    # With one row a sample, two close calls would rule a probe. Softened, each sample's runners-up count too.
+    temperature = 2
     _samples: list[_Answer] = field(init=False, default_factory=list)
     _strange: list[str] = field(init=False, default_factory=list)
 

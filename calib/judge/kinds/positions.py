@@ -8,8 +8,8 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy.special import logsumexp
 
 from calib.data.resize import Geometry
 from calib.errors import CalibError
@@ -274,7 +274,9 @@ def _token_ids(pair: Pair, logits: np.ndarray) -> np.ndarray | None:
 
 def _surprises(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """The negative log-likelihood of each token but the first."""
-    return np.asarray(logsumexp(logits[:-1], axis=1) - logits[np.arange(len(ids) - 1), ids[1:]], np.float64)
+    return np.asarray(
+        scipy.special.logsumexp(logits[:-1], axis=1) - logits[np.arange(len(ids) - 1), ids[1:]], np.float64
+    )
 
 
 def _mask(folder: Path, image: str) -> np.ndarray | None:

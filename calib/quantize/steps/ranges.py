@@ -103,4 +103,4 @@ def _is_kept(new: Trial, old: Trial, _: Context) -> bool:
     return new.beats(old) or old.loss > _RUINED
 
 
-RANGES = Step("ranges", _search_ranges, _is_kept, fewest_samples=4)
+RANGES = Step("ranges", _search_ranges, _is_kept, fewest_samples=4, is_repair=True)

@@ -1,6 +1,6 @@
 """The shape of the search's steps: each takes a candidate, and proposes a better one for a target."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -143,10 +143,15 @@ class Context:
 
     def score(self, candidate: Candidate, samples: int | None = None) -> Score:
         """On the first `samples` to choose on, or on all."""
-        batches = self.choosing.first(samples) if samples else self.choosing
+        (score,) = self.scores(candidate, [samples or self.choosing.samples])
+        return score
+
+    def scores(self, candidate: Candidate, samples: Sequence[int]) -> Generator[Score, None, None]:
+        """On more and more of the samples to choose on. Numbers that come to the same batches give one score."""
         if self._prober is None or self._prober[0] is not candidate.model:
             self.tidy()
-        return self.scorer.score(simulated(candidate.model, candidate.plan), len(batches))
+        counts = [len(self.choosing.first(each)) for each in samples]
+        return self.scorer.scores(simulated(candidate.model, candidate.plan), counts)
 
     def prober(self, model: Model) -> Prober:
         """The last one is kept, with all that it has measured, until the search moves on to another model."""

@@ -118,6 +118,8 @@ def collect(
             if saver.stop_requested:
                 raise KeyboardInterrupt
 
+    del counter
+    return_freed_memory()
     statistics = collection.statistics()
     _warn_of_gaps(statistics)
     return statistics
