@@ -16,28 +16,32 @@ from calib.progress import progress_bar
 from calib.quantize.plan.plan import Plan, value_at
 from calib.quantize.plan.spec import Spec
 from calib.quantize.steps.measuring import count_values
-from calib.quantize.steps.probe import Prober
+from calib.quantize.steps.probe import Part, Prober
 from calib.quantize.steps.step import Candidate, Context, Step, Trial
 from calib.stats.histogram import Histogram
 from calib.stats.methods.method import Method
 
 # Probes are costly, so only the ranges that cause the most loss get any.
-_MOST_SUSPECTS = 24
+_MOST_SUSPECTS = 64
 # A range is left alone if it causes less than this share of the loss, or of a good model's.
 _NEGLIGIBLE = 0.03
 # A rewritten model's tensors are counted again, on so many samples.
 _SAMPLES_TO_COUNT = 128
-_METHODS = [Method(name) for name in ("entropy", "mse", "minmax")]
+_METHODS = [Method(name) for name in ("mse", "entropy", "minmax")]
 # From the best of the methods' ranges, the search goes on by this factor while that helps.
 _STRIDE, _MOST_STRIDES = 1.4, 12
+# It does so only for a loss of so many times the negligible.
+_WORTH_STRIDES = 4
 # The best of several tries on a few samples is often luck, so a try must win by this much.
 _STANDARD_ERRORS, _LEAST_GAIN = 1.5, 0.1
 # Beyond this loss the outputs are noise, and a model with one fault fewer does not look any better.
 _RUINED = 10
 
 
-def best_range(start: float, histogram: Histogram, losses_at: Callable[[float], np.ndarray]) -> float:
-    """`losses_at` gives each sample's loss with a range."""
+def best_range(
+    start: float, histogram: Histogram, losses_at: Callable[[float], np.ndarray], negligible: float = 0
+) -> float:
+    """`losses_at` gives each sample's loss with a range. The search ends early if their sum is `negligible`."""
     tried = {start: losses_at(start)}
 
     def better(rival: float, range_: float) -> float:
@@ -51,7 +55,10 @@ def best_range(start: float, histogram: Histogram, losses_at: Callable[[float], 
 
     found = start
     for method in _METHODS:
-        found = better(found, method.threshold(histogram))
+        if tried[found].sum() > negligible:
+            found = better(found, method.threshold(histogram))
+    if tried[found].sum() <= _WORTH_STRIDES * negligible:
+        return found
     for factor in (1 / _STRIDE, _STRIDE):
         for _ in range(_MOST_STRIDES):
             if (stepped := better(found, min(found * factor, histogram.peak))) == found:
@@ -62,7 +69,10 @@ def best_range(start: float, histogram: Histogram, losses_at: Callable[[float], 
 
 def _search_ranges(candidate: Candidate, context: Context) -> Candidate:
     model = candidate.model
-    if not (suspects := _suspects(candidate, context)):
+    movable = context.target.movable(candidate)
+    losses = context.survey(candidate) if movable else {}
+    negligible = _NEGLIGIBLE * min(1, sum(losses.values()))
+    if not (suspects := _suspects(movable, losses, negligible)):
         return candidate
     tensors = {spec: {name_of(value_at(model, edge)) for edge in edges} for spec, edges in suspects.items()}
     names, histograms = sorted(set().union(*tensors.values())), context.histograms
@@ -74,7 +84,8 @@ def _search_ranges(candidate: Candidate, context: Context) -> Candidate:
         for spec, edges in suspects.items():
             histogram = sum((histograms[name] for name in tensors[spec]), Histogram())
             losses_at = partial(_losses, context.prober(model), spec, edges)
-            if histogram.peak and (best := best_range(spec.range, histogram, losses_at)) != spec.range:
+            best = best_range(spec.range, histogram, losses_at, negligible) if histogram.peak else spec.range
+            if best != spec.range:
                 moved |= dict.fromkeys(edges, Spec.for_range(spec.format, best))
             advance(1)
     return context.target.with_specs(candidate, moved) if moved else candidate
@@ -84,18 +95,19 @@ def _losses(prober: Prober, spec: Spec, edges: list[Edge], range_: float) -> np.
     return prober.losses(Plan(dict.fromkeys(edges, Spec.for_range(spec.format, range_))))
 
 
-def _suspects(candidate: Candidate, context: Context) -> Mapping[Spec, list[Edge]]:
+def _suspects(
+    movable: Mapping[Edge, Spec], losses: Mapping[Part, float], negligible: float
+) -> Mapping[Spec, list[Edge]]:
     """The ranges of the parts that cause the most loss, each with all the edges that share it."""
-    movable = context.target.movable(candidate)
-    losses = context.survey(candidate) if movable else {}
-    least = _NEGLIGIBLE * min(1, sum(losses.values()))
     # A part that the survey did not take apart has several ranges, among which its loss is shared.
     shares: dict[Spec, float] = {}
     for part, loss in losses.items():
         specs = dict.fromkeys(movable[edge] for edge in part.edges if edge in movable)
         for spec in specs:
             shares[spec] = shares.get(spec, 0) + loss / len(specs)
-    worst = sorted((spec for spec in shares if shares[spec] > least), key=shares.__getitem__, reverse=True)
+    worst = sorted(
+        (spec for spec in shares if shares[spec] > negligible), key=shares.__getitem__, reverse=True
+    )
     return {spec: [edge for edge in movable if movable[edge] is spec] for spec in worst[:_MOST_SUSPECTS]}
 
 
