@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -172,7 +173,8 @@ class Scorer:
 
     def _keep(self, index: int, found: list[Pass]) -> None:
         if index not in self._kept:
-            self._kept[index] = [fp32 for _, fp32, _ in found]
+            # Copies, because a result would pin its session's whole arena.
+            self._kept[index] = [deepcopy(fp32) for _, fp32, _ in found]
             self._held += sum(map(bytes_in, self._kept[index]))
 
     def _alone(self, index: int, batches: list[Batch], runners: Sequence[Runner]) -> list[Pass]:

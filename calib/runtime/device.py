@@ -47,7 +47,7 @@ class Device:
     def runner(self, model: Model, outputs: Sequence[str], *, resident: bool = False) -> Runner:
         """The results of a `resident` runner stay on the device, where NumPy's functions work on them."""
         # One sample a core is faster than all cores on one sample, and no thread count changes its result.
-        return OrtRunner(model, outputs, threads=1)
+        return OrtRunner(model, outputs, threads=1, is_one_of_many=resident)
 
     def empty(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """An array on the device."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from calib.graph.inputs import Feeds
@@ -26,14 +25,11 @@ class Segment:
 
     def together(self, passes: Sequence[Feeds]) -> list[Feeds]:
         feeds = [{name: tensors[name] for name in self.inputs} for tensors in passes]
-        return list(map(self._joined, passes, self.run.together(feeds) if self.run else feeds))
-
-    def _joined(self, tensors: Feeds, results: Feeds) -> Feeds:
-        # Copies, because a result that is kept would pin its session's whole arena.
-        copies = {
-            name: each.copy() if isinstance(each, np.ndarray) else each for name, each in results.items()
-        }
-        return {name: tensors[name] for name in self.passed} | copies
+        results = self.run.together(feeds) if self.run else feeds
+        return [
+            {name: tensors[name] for name in self.passed} | made
+            for tensors, made in zip(passes, results, strict=True)
+        ]
 
 
 class Segments:
