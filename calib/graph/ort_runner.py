@@ -40,7 +40,7 @@ class OrtRunner:
         *,
         cuts: Collection[ir.Node] = (),
         optimise: bool = True,
-        is_one_of_many: bool = False,
+        is_segment: bool = False,
     ) -> None:
         if not model.blocked.isdisjoint(outputs):
             raise CalibError(
@@ -52,7 +52,7 @@ class OrtRunner:
         self._wanted = frozenset(outputs)
         self._given = [name for name in dict.fromkeys(outputs) if model.values[name].producer() is None]
         self._stages = _stages(model, self._wanted, cuts)
-        self._is_one_of_many = is_one_of_many or len(self._stages) > 1
+        self._has_arena = not is_segment and len(self._stages) == 1
         self._opening = Lock()
 
     def __call__(self, feeds: Feeds) -> Feeds:
@@ -92,7 +92,7 @@ class OrtRunner:
         with self._opening, explained(self._model.name, "load", "Export it again, or upgrade onnxruntime."):
             if stage.session is None:
                 options = session_options(self._threads, optimise=self._optimise)
-                if self._is_one_of_many:
+                if not self._has_arena:
                     # A session's arena never shrinks, so sessions with arenas could not reuse each other's memory.
                     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
                 stage.session = open_session(self._model.ir, stage.nodes, stage.outputs, options, live)

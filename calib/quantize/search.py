@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
 from numbers import Integral
 
 from calib.errors import CalibError, notify, option
@@ -53,11 +52,11 @@ class Goal:
         """A number of float layers, with no gate to meet, asks for the most accurate result within it."""
         return self.max_float is not None and not self.gates
 
-    def is_accurate(self, evaluation: Evaluation) -> bool:
+    def is_accurate(self, evaluation: Evaluation, loss: float) -> bool:
         """With `max_drop` the user has said how much may be lost."""
         if self.gates.max_drop is not None:
             return evaluation.grade != POOR
-        return evaluation.loss <= _AIM and (evaluation.grade == GOOD or bool(evaluation.blank))
+        return loss <= _AIM and (evaluation.grade == GOOD or bool(evaluation.blank))
 
 
 class Search:
@@ -76,7 +75,8 @@ class Search:
         unfinished = self._best_method(tables)
         if self._goal.is_a_budget or unfinished.loss > _IMPERCEPTIBLE or not self._is_enough(unfinished):
             unfinished = self._through(unfinished, self._target.steps)
-        return self._through(self._with_float_layers(unfinished), then)
+        finish = self._within_budget if self._goal.is_a_budget else self._with_fewest_float_layers
+        return self._through(finish(unfinished), then)
 
     def steps(self, result: Trial) -> list[StepRow]:
         """All that was tried on the way to `result`."""
@@ -141,53 +141,45 @@ class Search:
             return False
         return True
 
-    def _with_float_layers(self, unfinished: Trial) -> Trial:
-        goal, last_steps = self._goal, self._target.last_steps
-        if goal.is_a_budget:
-            parts: Sequence[Part] = self._ranking(unfinished, 1) if goal.max_float else []
-            start = self._noted(self._without(unfinished, parts)) if parts else unfinished
-            return self._through(start, last_steps)
-        result = self._through(unfinished, last_steps)
-        if goal.max_float == 0 or self._is_enough(result):
+    def _within_budget(self, unfinished: Trial) -> Trial:
+        parts = self._ranking(unfinished, 1) if self._goal.max_float else []
+        start = self._noted(self._without(unfinished, parts)) if parts else unfinished
+        return self._through(start, self._target.last_steps)
+
+    def _with_fewest_float_layers(self, unfinished: Trial) -> Trial:
+        result = self._through(unfinished, self._target.last_steps)
+        if self._goal.max_float == 0 or self._is_enough(result):
             return result
         parts, fewest = self._fewest(result, unfinished)
-        if not parts or result is unfinished:
-            return self._noted(fewest) if parts else result
+        if not parts:
+            return result
+        if result is unfinished or self._is_enough(fewest, result):
+            return self._noted(fewest)
         # The last steps do better once they know which layers stay in float.
-        again = self._through(self._noted(self._without(unfinished, parts)), last_steps)
-        best = min(again, fewest, key=lambda trial: (not self._is_enough(trial), trial.loss))
-        gains = (
-            self._is_enough(best) or _WORTHWHILE * best.score.evaluation.loss < result.score.evaluation.loss
-        )
-        if not (gains or self._meets_gates(best) > self._meets_gates(result)):
+        again = self._through(self._noted(self._without(unfinished, parts)), self._target.last_steps)
+        best = min(again, fewest, key=lambda trial: (not self._is_enough(trial, result), trial.loss))
+        if not self._is_worthwhile(best, result):
             return result
         return again if best is again else self._noted(fewest)
 
     def _fewest(self, result: Trial, unfinished: Trial) -> tuple[Sequence[Part], Trial]:
         """The shortest start of the ranking that meets the goal, or else that gains what the whole ranking does."""
-        is_limited = self._goal.max_float is None
-        parts = self._ranking(unfinished, MOST_FLOAT if is_limited else 1)
-        trial = cache(lambda count: self._without(result, parts[:count]) if count else result)
-        if self._goal.gates and not self._meets_gates(trial(len(parts))):
+        parts = self._ranking(unfinished, MOST_FLOAT if self._goal.max_float is None else 1)
+        most = self._without(result, parts)
+        if not self._meets_gates(most):
             parts = self._ranking(unfinished, 1)
-            trial.cache_clear()
+            most = self._without(result, parts)
+        trials = {0: result, len(parts): most}
+        is_reachable = self._is_enough(most, result)
 
-        def first(suffices: Callable[[Trial], bool]) -> int:
-            return bisect_left(range(len(parts)), True, key=lambda count: suffices(trial(count)))
+        def suffices(count: int) -> bool:
+            if count not in trials:
+                trials[count] = self._without(result, parts[:count])
+            trial = trials[count]
+            return self._is_enough(trial, result) if is_reachable else self._is_nearly(trial, most)
 
-        most = trial(len(parts))
-        if self._is_enough(most):
-            count = first(self._is_enough)
-        else:
-            grade, meets_gates = most.score.evaluation.grade, self._meets_gates(most)
-            count = first(
-                lambda each: (
-                    each.loss <= _WORTHWHILE * most.loss
-                    and each.score.evaluation.grade in (GOOD, grade)
-                    and (not meets_gates or self._meets_gates(each))
-                )
-            )
-        return parts[:count], trial(count)
+        count = bisect_left(range(len(parts)), True, key=suffices)
+        return parts[:count], trials[count]
 
     def _ranking(self, trial: Trial, most_share: float) -> list[Part]:
         begin_stage(FLOAT_LAYERS)
@@ -197,8 +189,27 @@ class Search:
         candidate = self._target.without(trial.candidate, parts)
         return Trial(FLOAT_LAYERS, candidate, self._context.score(candidate), trial)
 
-    def _is_enough(self, trial: Trial) -> bool:
-        return self._goal.is_accurate(trial.score.evaluation) and self._meets_gates(trial)
+    def _is_enough(self, trial: Trial, start: Trial | None = None) -> bool:
+        """A judge's loss jumps with single samples, so the smooth loss's fall from `start` may show the margin."""
+        evaluation = trial.score.evaluation
+        loss = evaluation.loss
+        if start and start.loss:
+            loss = min(loss, start.score.evaluation.loss * trial.loss / start.loss)
+        return self._goal.is_accurate(evaluation, loss) and self._meets_gates(trial)
+
+    def _is_nearly(self, trial: Trial, best: Trial) -> bool:
+        return (
+            trial.loss <= _WORTHWHILE * best.loss
+            and trial.score.evaluation.grade in (GOOD, best.score.evaluation.grade)
+            and (not self._meets_gates(best) or self._meets_gates(trial))
+        )
+
+    def _is_worthwhile(self, trial: Trial, start: Trial) -> bool:
+        return (
+            self._is_enough(trial, start)
+            or _WORTHWHILE * trial.score.evaluation.loss < start.score.evaluation.loss
+            or self._meets_gates(trial) > self._meets_gates(start)
+        )
 
     def _meets_gates(self, trial: Trial) -> bool:
         return not self._goal.gates or self._passes(trial.candidate)

@@ -11,7 +11,7 @@ from calib.graph.model import Model
 from calib.graph.shapes import multiply_adds_of, tensor_shapes
 from calib.runtime.cuda.opening import DRIVER_LIBRARY, open_context
 from calib.runtime.device import Device
-from calib.runtime.resources import Budget, usable_cores
+from calib.runtime.resources import Budget, hide_new_imports, usable_cores
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -90,6 +90,7 @@ def _open_cuda(threads: int, memory: Budget) -> Device:
     cuda = open_context()
     from calib.runtime.cuda.gpu import Gpu  # It imports PyTorch, which only now is known to be there.
 
+    hide_new_imports()
     return Gpu(cuda, threads, memory)
 
 

@@ -4,6 +4,7 @@ import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Protocol, TypeVar
@@ -16,6 +17,8 @@ from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.ort_runner import OrtRunner
 from calib.runtime.resources import Budget, blas_threads
+
+_MULTIPLY_ADDS_A_THREAD = 2e9
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -44,14 +47,23 @@ class Device:
         """Its kind and whatever else decides the last bits of an activation."""
         return f"cpu ({platform.machine()}, ONNX Runtime {ort.__version__})"
 
-    def runner(self, model: Model, outputs: Sequence[str], *, resident: bool = False) -> Runner:
-        """The results of a `resident` runner stay on the device, where NumPy's functions work on them."""
+    def runner(
+        self, model: Model, outputs: Sequence[str], *, resident: bool = False, is_segment: bool = False
+    ) -> Runner:
+        """The results of a `resident` runner stay on the device, where NumPy's functions work on them.
+
+        A segment is one of many that are open at once, so it holds no memory between passes.
+        """
         # One sample a core is faster than all cores on one sample, and no thread count changes its result.
-        return OrtRunner(model, outputs, threads=1, is_one_of_many=resident)
+        return OrtRunner(model, outputs, threads=1, is_segment=is_segment)
 
     def empty(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """An array on the device."""
         return np.empty(shape, np.float32)
+
+    def blas_for(self, multiply_adds: float) -> AbstractContextManager[Any]:
+        """Limits BLAS to the threads that so much work keeps busy. Any more would only spin."""
+        return blas_threads(min(self.threads, int(multiply_adds / _MULTIPLY_ADDS_A_THREAD)))
 
     def cholesky(self, matrices: NDArray[np.float32]) -> NDArray[np.float32]:
         """The lower factors, which may overwrite `matrices`. SciPy stays in float32, where NumPy would copy."""

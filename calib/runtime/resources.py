@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from numbers import Real
@@ -23,6 +24,7 @@ _Result = TypeVar("_Result")
 _ENOUGH_TO_KEEP = 2**29
 # Python 3.12 starts with a few hundred frozen objects. A program that calls `gc.freeze` has many thousands.
 _FROZEN_BY_PYTHON = 2000
+_is_freezing = ContextVar("is_freezing", default=False)
 
 
 def usable_cores() -> int:
@@ -111,10 +113,18 @@ def quick_collections() -> Iterator[None]:
         yield
         return
     gc.freeze()
+    token = _is_freezing.set(True)
     try:
         yield
     finally:
+        _is_freezing.reset(token)
         gc.unfreeze()
+
+
+def hide_new_imports() -> None:
+    """Inside `quick_collections`, hide what has come since it began."""
+    if _is_freezing.get():
+        gc.freeze()
 
 
 def return_freed_memory() -> None:

@@ -63,7 +63,9 @@ class Segments:
         if edit is not None:
             edit(graph)
         model = self._model.with_graph(ir.Model(graph, ir_version=self._model.ir.ir_version))
-        runner = self._device.runner(model, made, resident=stop < len(self.nodes) or bool(watch))
+        runner = self._device.runner(
+            model, made, resident=stop < len(self.nodes) or bool(watch), is_segment=True
+        )
         return Segment(passed, [name_of(value) for value in graph.inputs], runner)
 
     def _extract(self, nodes: Sequence[ir.Node], outputs: Sequence[str], example: Feeds) -> ir.Graph:

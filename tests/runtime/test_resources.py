@@ -6,7 +6,8 @@ import scipy.linalg
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import calib
-from calib.runtime.resources import quick_collections
+from calib.runtime.device import Device
+from calib.runtime.resources import hide_new_imports, quick_collections
 
 pytestmark = pytest.mark.filterwarnings("ignore::calib.CalibWarning")
 
@@ -62,6 +63,26 @@ def test_objects_are_hidden_from_the_collector_only_meanwhile():
     with quick_collections():
         assert not is_collected(thing)
     assert is_collected(thing)
+
+
+def test_later_imports_are_hidden_only_inside_a_job():
+    before = []
+    hide_new_imports()
+    assert is_collected(before)
+    with quick_collections():
+        later = []
+        hide_new_imports()
+        assert not is_collected(later)
+    assert is_collected(later)
+
+
+@needs_a_pool
+def test_a_small_fit_gets_one_blas_thread_and_a_large_one_all():
+    with threadpool_limits(2, "blas"):
+        with Device(2).blas_for(1e6):
+            assert blas_threads() == {1}
+        with Device(2).blas_for(1e11):
+            assert blas_threads() == {2}
 
 
 def test_what_the_host_program_froze_stays_frozen():

@@ -14,6 +14,8 @@ from calib.quantize.steps.step import Candidate, Context, Step, always
 MOST_FLOAT = 1 / 3
 # No part is taken for cheaper than this share of the engine's time, so that few are preferred to many.
 _LEAST_PRICE = 0.005
+# Even where the forecast says that float is as fast, a share of the multiply-adds uses up what may be given up.
+_PRICE_OF_WORK = 0.5
 _MOST_RANKED = 64
 # Giving up a part changes the price of about so many on either side.
 _NEIGHBOURS = 2
@@ -34,15 +36,20 @@ def ranked(
     places = {name: place for place, part in enumerate(target.parts(candidate)) for name in part.names}
     order = sorted(list(losses)[:_MOST_RANKED], key=lambda part: places[part.names[0]])
 
+    def given_up(plan: Plan) -> set[str]:
+        return plan.float_layers.keys() - candidate.plan.float_layers.keys()
+
+    def share(plan: Plan) -> float:
+        return sum(costs.macs.get(name, 0) for name in given_up(plan)) / total
+
     def fits(plan: Plan) -> bool:
-        floats = plan.float_layers.keys() - candidate.plan.float_layers.keys()
-        is_few = most_layers is None or len(floats) <= most_layers
-        share = sum(costs.macs.get(name, 0) for name in floats) / total
-        return is_few and share <= most_share and bool(plan.quantized_layers)
+        is_few = most_layers is None or len(given_up(plan)) <= most_layers
+        return is_few and share(plan) <= most_share and bool(plan.quantized_layers)
 
     def worth(part: Part) -> float:
-        price = costs.cost(target.without(current, [part]).plan) - cost
-        return losses[part] / (max(price, 0) + _LEAST_PRICE)
+        plan = target.without(current, [part]).plan
+        time, work = max(costs.cost(plan) - cost, 0), share(plan) - share(current.plan)
+        return losses[part] / (time + _PRICE_OF_WORK * work + _LEAST_PRICE)
 
     current, cost = candidate, costs.cost(candidate.plan)
     worths = {part: worth(part) for part in order}

@@ -18,6 +18,12 @@ class Columns:
     patches: np.ndarray
     outputs: np.ndarray
 
+    @property
+    def multiply_adds(self) -> int:
+        """About as many as it takes to fit one group's weights to them."""
+        (_, features, places), channels = self.patches.shape, self.outputs.shape[1]
+        return features * places * (features + 2 * channels)
+
     def errors(self, weights: np.ndarray) -> np.ndarray:
         return self.outputs - weights @ self.patches
 

@@ -50,7 +50,8 @@ def fit_layers(candidate: Candidate, context: Context, rounding: Rounding) -> Ca
             fitting, checking = walk.observe(start, stop, spec)
             trim_heap()
             if fitting.patches.size:  # A second stage may get no rows from any of the samples.
-                specs |= _fit(editor, node, fitting, checking, spec.format if spec else None, rounding)
+                with context.device.blas_for(fitting.multiply_adds):
+                    specs |= _fit(editor, node, fitting, checking, spec.format if spec else None, rounding)
             del fitting, checking  # They are the largest arrays of the search.
             walk.advance(start, stop, walking)
             trim_heap()

@@ -1,6 +1,7 @@
 """The GPU as a `Device`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -63,7 +64,9 @@ class Gpu(Device):
     def name(self) -> str:
         return f"cuda ({self.cuda.name}, PyTorch {torch.__version__})"
 
-    def runner(self, model: Model, outputs: Sequence[str], *, resident: bool = False) -> Runner:
+    def runner(
+        self, model: Model, outputs: Sequence[str], *, resident: bool = False, is_segment: bool = False
+    ) -> Runner:
         if not model.ir.graph.inputs:  # A segment of constants has nothing to stack.
             return OrtRunner(model, outputs)
         ends = [*model.ir.graph.inputs, *(model.values[name] for name in outputs)]
@@ -101,6 +104,9 @@ class Gpu(Device):
     def empty(self, shape: tuple[int, ...]) -> Any:
         with self.cuda.active():
             return GpuArray(self.cuda, torch.empty(shape, dtype=torch.float32, device=self.cuda.device))
+
+    def blas_for(self, multiply_adds: float) -> AbstractContextManager[Any]:
+        return super().blas_for(0)  # The host gets only the smallest products.
 
     def cholesky(self, matrices: Any) -> Any:
         return matrices.apply(torch.linalg.cholesky, matrices)
