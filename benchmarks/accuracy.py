@@ -3,17 +3,21 @@
     python benchmarks/accuracy.py [--models NAME...] [--rows ROW...]
 
 subjects.py says where the models and the data are. Results are kept in benchmarks/work, so a run that was stopped
-goes on. Delete that folder to measure afresh.
+goes on. Delete that folder to measure afresh. The rows of other tools judge the models that speed.py has left there.
 """
 
 import argparse
 import json
 import subprocess
+from pathlib import Path
 from typing import Any
 
-from harness import CALIB, WORK, machine, print_table
+from harness import CALIB, PEERS, WORK, machine, print_table
 from subjects import NAMES, Subject, subject
 
+from calib.graph.load import load_model
+from calib.graph.patterns.layers import find_layers
+from calib.graph.queries import downstream
 from calib.stats.methods.method import METHODS
 
 ROWS = {
@@ -23,6 +27,8 @@ ROWS = {
     "tune-0": ("tune", "--max-float", 0),
     "tune-fp8": ("tune", "--precision", "fp8"),
 }
+# Min/max with a detector's last convolutions in float.
+ULTRALYTICS = "ultralytics"
 # The figure that each field quotes, under its key in the JSON.
 _LABELLED = {"top1": "top-1", "map": "mAP", "perplexity": "perplexity"}
 
@@ -36,19 +42,36 @@ def calib(*words: object) -> dict[str, Any]:
     return json.loads(done.stdout)
 
 
+def last_layers(path: Path) -> list[str]:
+    layers = find_layers(graph := (model := load_model(path)).ir.graph)
+    outputs = {layer.name: model.values[layer.output] for layer in layers}
+    return [
+        name
+        for name, value in outputs.items()
+        if not (set(downstream(graph, [value])) - {value}) & set(outputs.values())
+    ]
+
+
+def made(name: str, each: Subject, row: str, file: Path) -> dict[str, Any]:
+    file.unlink(missing_ok=True)
+    if row == ULTRALYTICS:
+        made(name, each, "minmax", table := WORK / f"{name}.minmax.cache")
+        excluded = (word for layer in last_layers(each.model) for word in ("--exclude", layer))
+        return calib("export", each.model, table, *excluded, "-o", file)
+    (command, *flags), statistics = ROWS[row], WORK / f"{name}.npz"
+    if command == "run":
+        flags += ["--from-stats" if statistics.exists() else "--stats", statistics]
+    output = "--export" if command == "tune" else "-o", file
+    return calib(command, each.model, *each.calibration, *each.reading, *flags, *output)
+
+
 def results(name: str, each: Subject, rows: list[str]) -> dict[str, dict[str, Any]]:
     """For each row: what its command said as `own`, and as `judged` what `calib eval` says of the file."""
     kept = WORK / f"{name}.json"
     found = json.loads(kept.read_text()) if kept.exists() else {}
-    files = {row: WORK / f"{name}.{row}.{'onnx' if ROWS[row][0] == 'tune' else 'cache'}" for row in rows}
-    statistics = WORK / f"{name}.npz"
+    files = {row: WORK / f"{name}.{row}.{'cache' if row in (*METHODS, 'run') else 'onnx'}" for row in rows}
     for row in (row for row in rows if row not in found):
-        command, *flags = ROWS[row]
-        if command == "run":
-            flags += ["--from-stats" if statistics.exists() else "--stats", statistics]
-        files[row].unlink(missing_ok=True)
-        output = "--export" if command == "tune" else "-o", files[row]
-        found[row] = {"own": calib(command, each.model, *each.calibration, *each.reading, *flags, *output)}
+        found[row] = {} if row in PEERS else {"own": made(name, each, row, files[row])}
         kept.write_text(json.dumps(found))
     if new := [row for row in rows if files[row].exists() and "judged" not in found[row]]:
         others = (word for row in new[1:] for word in ("--compare", files[row]))
@@ -68,7 +91,7 @@ def headline(figures: dict[str, Any], side: str) -> str | None:
 
 def cell(result: dict[str, Any]) -> str:
     if (figures := result.get("judged")) is None:
-        return "refused"
+        return "refused" if "own" in result else "not run"
     parts = [headline(figures, "int8") or f"{figures['sqnr_db']:.1f} dB", figures["verdict"]["grade"]]
     parts.append(f"{1 - figures['float_macs_share']:.0%}")
     if count := figures.get("detections_fp32"):
@@ -87,13 +110,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=["entropy", "run", "tune"])
+    parser.add_argument(
+        "--rows", nargs="+", choices=[*ROWS, ULTRALYTICS, *PEERS], default=["entropy", "run", "tune"]
+    )
     given = parser.parse_args()
     print(machine())
     print(
         "Each cell has the figure, the grade, the quantized share of the multiply-adds, and a detector's detections."
     )
-    titles = ["", "Float", *(f"`{' '.join(map(str, ROWS[row]))}`" for row in given.rows)]
+    titles = ["", "Float", *(PEERS.get(row, row) for row in given.rows)]
     print_table(titles, (row_of(name, given.rows) for name in given.models))
 
 

@@ -1,4 +1,4 @@
-"""ResNet-50, with BatchNorm folded, and DINOv2-small, in PyTorch and with random weights."""
+"""ResNet-50, with BatchNorm folded, in PyTorch and with random weights."""
 
 import warnings
 from pathlib import Path
@@ -41,19 +41,6 @@ def resnet50() -> nn.Module:
             inputs = 4 * width
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)]
     return nn.Sequential(*layers, *head).eval().requires_grad_(False)
-
-
-class Dinov2(nn.Module):
-    def __init__(self) -> None:
-        from transformers import Dinov2Config, Dinov2Model
-
-        super().__init__()
-        torch.manual_seed(0)
-        self.model = Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518))
-        self.eval().requires_grad_(False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(pixel_values=images).pooler_output
 
 
 def export(network: nn.Module, path: Path) -> Path:

@@ -1,70 +1,69 @@
-"""`evaluate`, `sensitivity` and `tune` on the GPU beside all of the CPU's cores, once both devices have started.
+"""`run` and `tune` on the GPU beside all of the CPU's cores, on 500 images.
 
-ResNet-50 and DINOv2-small have random weights, so their times are meaningful and their accuracy is not.
+    python benchmarks/gpu_tune.py [--models NAME...] [--jobs JOB...]
 
-Usage: python benchmarks/gpu_tune.py IMAGES [--models NAME ...] [--samples N]      (DINOv2 needs transformers)
+subjects.py says where the models and the data are. Each time is a median. `run` and `tune` are whole processes.
+`started` is `tune` in a process in which both devices have already started.
 """
 
 import argparse
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import median
 
-from gpu_networks import Dinov2, export, resnet50
-from harness import MODELS, machine, print_table
+from harness import CALIB, machine, measure, print_table
+from subjects import NAMES, Subject, subject
 
-import calib
+from calib.cli.app import invoke
 from calib.runtime.cuda.opening import open_context
 
 DEVICES = ("cuda", "cpu")
-NAMES = ("resnet50", "efficientnet_lite0", "dinov2")
-RANDOM_NETWORKS = {"resnet50": resnet50, "dinov2": Dinov2}
+JOBS = {"run": ("run", "-o"), "tune": ("tune", "--export"), "started": ("tune", "--export")}
 
 
-def timed(job: Callable[..., Any], device: str) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = job(device=device)
-    return time.perf_counter() - start, result
+def timer(each: Subject, job: str, folder: Path) -> Callable[..., float]:
+    verb, flag = JOBS[job]
+    words = verb, each.model, *each.calibration, *each.reading, flag, folder / job, "--device"
+
+    def in_this_process(*more: object) -> float:
+        start = time.perf_counter()
+        try:
+            with redirect_stdout(sys.stderr):
+                invoke([*map(str, (*words, *more))])
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        return time.perf_counter() - start
+
+    return in_this_process if job == "started" else lambda *more: measure(*CALIB, *words, *more).seconds
 
 
-def rows(name: str, folder: Path, images: Path, samples: int) -> Iterator[tuple[str, ...]]:
-    if name in RANDOM_NETWORKS:
-        model, scaling = export(RANDOM_NETWORKS[name](), folder / f"{name}.onnx"), {}
-    else:
-        model, scaling = MODELS / f"{name}.onnx", {"mean": 127 / 255, "std": 128 / 255}
-    preprocess = calib.Preprocess.preset("imagenet", **scaling)
-    stream, few = (calib.BatchStream(images, preprocess=preprocess, samples=count) for count in (samples, 32))
-    for device in DEVICES:  # Starts each of them.
-        table = calib.collect(model, few, device=device).table("mse")
-    jobs: dict[str, Callable[..., Any]] = {
-        "evaluate": partial(calib.evaluate, model, table, stream),
-        "sensitivity": partial(calib.sensitivity, model, table, stream),
-        "calibrate": partial(calib.calibrate, model, stream),
-        "tune": partial(calib.tune, model, stream),
-    }
-    for title, job in jobs.items():
-        (gpu, cpu), results = zip(*(timed(job, device) for device in DEVICES), strict=True)
-        sqnr = ", ".join(f"{each.sqnr_db:.2f}" for each in results if hasattr(each, "sqnr_db"))
-        yield name, f"`{title}`", f"{gpu:.1f}", f"{cpu:.1f}", f"{gpu / cpu:.2f}", sqnr
+def row_of(name: str, job: str, repeats: int, folder: Path) -> tuple[str, ...]:
+    seconds = timer(each := subject(name), job, folder)
+    seconds("cuda", "--samples", 16, "--max-float", 0)  # Compiles the kernels, and fills the caches.
+    rounds = [list(map(seconds, DEVICES)) for _ in range(repeats)]
+    gpu, cpu = map(median, zip(*rounds, strict=True))
+    return each.title, f"`{job}`", f"{gpu:.1f}", f"{cpu:.1f}", f"{gpu / cpu:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("images", type=Path)
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--samples", type=int, default=500)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=["resnet50", "mobilenetv3_small"])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     print(f"{open_context().name}, {machine()}")
     with tempfile.TemporaryDirectory() as folder:
-        print_table(
-            ["Model", "Job", "GPU, s", "CPU, s", "Ratio", "SQNR on each, dB"],
-            (row for name in given.models for row in rows(name, Path(folder), given.images, given.samples)),
-        )
+        row = partial(row_of, repeats=given.repeats, folder=Path(folder))
+        rows = (row(name, job) for name in given.models for job in given.jobs)
+        print_table(["Model", "Job", "GPU, s", "CPU, s", "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MODELS = Path(os.environ.get("CALIB_MODELS", ROOT / "datasets/models"))
 WORK = ROOT / "benchmarks/work"
 PEERS_SCRIPT = ROOT / "benchmarks/peers.py"
+PEERS = {"modelopt": "Model Optimizer", "nncf": "NNCF"}
 CALIB = (sys.executable, "-m", "calib")
 
 

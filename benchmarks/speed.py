@@ -4,6 +4,7 @@
 
 Times are of whole processes, so the machine must be idle. The classifiers decode JPEG files. The other models read
 an .npz file of inputs, so their floor is inference alone. PYTHON is the environment that peers.py describes.
+The other tools' models are left in benchmarks/work, for accuracy.py.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from harness import CALIB, PEERS_SCRIPT, Cost, machine, measure, print_table
+from harness import CALIB, PEERS, PEERS_SCRIPT, WORK, Cost, machine, measure, print_table
 from subjects import COCO, IMAGES, Subject, Words, sentences, subject, tokenized
 
 import calib
@@ -22,10 +23,10 @@ from calib.graph.load import load_model
 
 SAMPLES = 500
 JOBS = {"entropy": ("run", "--method", "entropy", "-o"), "run": ("run", "-o"), "tune": ("tune", "--export")}
-PEERS = {"modelopt": "Model Optimizer", "nncf": "NNCF"}
 DETECTORS = {
     "yolov8n_320": calib.Preprocess.preset("yolo", size=320),
     "yolox_nano": calib.Preprocess.preset("yolo", size=416, divide=1, bgr=True, resize="letterbox-corner"),
+    "yolo26n_640": calib.Preprocess.preset("yolo", size=640),
 }
 NAMES = ["resnet18", "efficientnet_lite0", "efficientnet_b0", *DETECTORS, "minilm"]
 
@@ -50,7 +51,7 @@ def row_of(name: str, given: argparse.Namespace, folder: Path) -> list[str]:
     def command(job: str) -> Words:
         if job not in JOBS:
             python = sys.executable if job == "bare" else given.peers
-            return python, PEERS_SCRIPT, job, each.model, data, folder / "peer.onnx"
+            return python, PEERS_SCRIPT, job, each.model, data, WORK / f"{name}.{job}.onnx"
         verb, *flags = JOBS[job]
         return *CALIB, verb, each.model, data, *reading, "--device", "cpu", *flags, folder / f"{name}.{job}"
 

@@ -1,4 +1,4 @@
-"""Sizes above which a file is refused before it can exhaust memory. docs/limits.md lists them."""
+"""Sizes above which a file is refused before it can exhaust memory. docs/limits.md lists the main ones."""
 
 IMAGE_PIXELS = 2**27
 TEXT_BYTES = 2**29

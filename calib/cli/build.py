@@ -71,7 +71,10 @@ def command(
             "Print the trtexec commands that build and time it and an FP16 baseline.", "--print-command"
         ),
     ] = False,
-    trt_version: Annotated[str | None, _elsewhere("The TensorRT version for --print-command.")] = None,
+    trt_version: Annotated[
+        str | None,
+        _elsewhere("The TensorRT version for --print-command. Default: the installed one, or the table's."),
+    ] = None,
     baseline: Annotated[
         Path | None, _elsewhere("The float model for --print-command's baseline. Default: MODEL's source.")
     ] = None,

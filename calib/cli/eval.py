@@ -50,11 +50,11 @@ def command(
     report: ReportOption = None,
     *,
     scoring: ScoringOptions,
-    limits: GateOptions,
+    gates: GateOptions,
     source: StreamOptions,
     where: DeviceOptions,
 ) -> None:
-    """Measure a quantized model's accuracy against the float model. Exits with 1 if a limit is missed."""
+    """Measure a quantized model's accuracy against the float model. Exits with 1 if a gate is missed."""
     from calib.quantize.evaluate import evaluate
 
     stream, models = source.open(data), [quantized, *(compare or [])]
@@ -72,7 +72,7 @@ def command(
         max_drop=scoring.max_drop,
         sensitivity=sensitivity,
         plugins=where.plugin or (),
-        **vars(limits),
+        **vars(gates),
         **scoring.arguments(),
         **where.arguments(),
     )

@@ -17,7 +17,7 @@ def command(
     output: Annotated[Path, Option("--output", "-o", help="The statistics to write.")],
     format: FormatOption = Format.text,
 ) -> None:
-    """Merge statistics files into one, from which calib table can make a table."""
+    """Merge statistics files into one, for calib run --from-stats or calib table."""
     from calib.stats.merge import merge
 
     check_outputs([(output, STATISTICS)], inputs=stats)

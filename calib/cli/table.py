@@ -23,7 +23,7 @@ def command(
     *,
     choice: MethodOptions,
 ) -> None:
-    """Make a table by one --method from saved statistics, without running the model again."""
+    """Make a table from saved statistics, without running the model. It needs a plain --method, such as mse."""
     from calib.quantize.calibrate import tabulate
     from calib.quantize.tables import TableRule
 

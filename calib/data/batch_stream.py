@@ -41,7 +41,7 @@ class BatchStream:
         shard: Which share of the selected samples to take, as (index, count).
         labels: A label file, or one label per sample.
         skip_bad: Whether to skip a sample that cannot be read or that the model fails on.
-        tokenizer: A Hugging Face `tokenizer.json`. With it, `data` is read as text.
+        tokenizer: A Hugging Face model's folder, or its `tokenizer.json`. With it, `data` is read as text.
         column: The column of a CSV file that holds the file names or the text, by its title or its number
             from 1. Two columns give pairs of texts.
         label_column: The column that holds the labels, in the data or in `labels`.

@@ -38,6 +38,8 @@ class Origin:
 class Table(Mapping[str, float]):
     """A calibration table (TensorRT's calibration cache): an immutable mapping from tensor names to scales.
 
+    Two tables are equal if their headers and the bits of their scales are.
+
     Args:
         scales: Each tensor's scale, which is its range divided by 127. It is rounded to float32.
         header: The first line of the cache, which names the TensorRT version and the calibrator.

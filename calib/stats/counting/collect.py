@@ -46,6 +46,8 @@ def collect(
 ) -> Statistics:
     """Run an ONNX model over `data` once, and keep a histogram of every float tensor.
 
+    It does not check what it finds. `lint(table, stats=statistics)` does.
+
     Args:
         model: An ONNX file's path, a `ModelProto`, or a `torch.nn.Module`.
         data: A `BatchStream`, or what one takes, such as arrays, dicts of arrays or a DataLoader.
