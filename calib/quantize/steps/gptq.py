@@ -23,6 +23,7 @@ WEIGHT_NOISE_LEFT = 0.2
 # Past this many inputs an output, the covariance takes too long, and only the bias is corrected.
 _MOST_FEATURES = 6144
 _BLOCK = 96
+_VALUES_TO_REORDER = 2**21
 _RIDGE = 0.01
 _RIDGE_FOR_FEW = 0.2
 
@@ -109,9 +110,10 @@ def _hessian(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     covariance[:, diagonal, diagonal] += np.where(mean > 1e-30, damping, 1)
     order = np.argsort(energies)
     # In place, since it is among the largest arrays. It is symmetric, so its rows are ordered as its columns are.
+    step = max(1, _VALUES_TO_REORDER // features)
     for side in (covariance, covariance.swapaxes(1, 2)):
-        for start in range(0, features, _BLOCK):
-            rows = side[:, start : start + _BLOCK]
+        for start in range(0, features, step):
+            rows = side[:, start : start + step]
             rows[...] = np.take_along_axis(rows, order[:, None], 2)
     return order, covariance
 

@@ -68,6 +68,10 @@ def test_sensitivity_on_more_samples_than_go_to_the_gpu_at_once(stream, table):
 def test_tune(stream):
     found, expected = (calib.tune(DEMO.model, stream, device=each, threads=4) for each in DEVICES)
     assert found.to_dict()["method_sqnr_db"] == pytest.approx(expected.to_dict()["method_sqnr_db"], abs=0.3)
+    # On all the samples, since a single one can move the verdict's few by a decibel.
+    found, expected = (
+        calib.evaluate(DEMO.model, each.model, stream, device="cpu") for each in (found, expected)
+    )
     assert found.sqnr_db == pytest.approx(expected.sqnr_db, abs=1)
 
 
