@@ -112,7 +112,7 @@ class Panel:
 
     @staticmethod
     def losses(energies: Sequence[np.ndarray]) -> np.ndarray:
-        """Each batch's share of the worst part's loss. Their sum is about 1 where `good` ends."""
+        """Each batch's share of the worst part's loss. Where `good` ends, their sum is of the order of 1."""
         noise, signal = np.moveaxis(np.array(energies), -1, 0)
         if not (heard := signal.sum(0) > 0).any():
             return np.zeros(len(noise))

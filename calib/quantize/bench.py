@@ -102,7 +102,8 @@ class Bench:
         is_in_doubt = self._has_little_variety and all(
             each.sqnr_db > _SOUND_DB for each in evaluation.outputs
         )
-        is_refused = is_poor(evaluation) and goal.max_float != 0 and not (is_plain or is_in_doubt)
+        is_useless = outcome.quantizes_nothing or (is_poor(evaluation) and not is_in_doubt)
+        is_refused = is_useless and goal.max_float != 0 and not is_plain
         if is_refused:
             remedy = f"It is not written. {remedy} To have it anyway, set {option('max_float')} to 0."
         falls_short = evaluation.grade != GOOD or goal.gates.missed(evaluation)

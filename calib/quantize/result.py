@@ -77,7 +77,7 @@ class Outcome:
         """With the verdict and the missed gates that follow from the evaluation."""
         if self.evaluation is None:
             return self
-        if self.layers and self.precision != "fp16" and not self.quantized_layers:
+        if self.quantizes_nothing:
             if gates:
                 raise CalibError(
                     f"{self.name} quantizes no layer, so a gate has nothing to measure. Check it with calib lint."
@@ -93,6 +93,10 @@ class Outcome:
     @property
     def quantized_layers(self) -> int:
         return sum(layer.precision in QUANTIZED for layer in self.layers)
+
+    @property
+    def quantizes_nothing(self) -> bool:
+        return bool(self.layers) and self.precision != "fp16" and not self.quantized_layers
 
     @property
     def float_layers(self) -> list[LayerRow]:

@@ -1,6 +1,5 @@
 """The one scoring loop: runs the float model and any number of others on the same samples, and judges them."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -122,8 +121,12 @@ class Scorer:
         """Where all its outputs can be kept, the float model runs first, so that its session never meets another."""
         if self._float is None or not self._kept or not isinstance(self._jobs, list):
             return
-        if self._held * len(self._jobs) <= self._memory * len(self._kept):
-            deque(self._run((job for job in self._jobs if job[0] not in self._kept), []), maxlen=0)
+        rest = [job for job in self._jobs if job[0] not in self._kept]
+        all_outputs = self._held / len(self._kept) * len(self._jobs)
+        if rest and all_outputs < self._memory:
+            with progress_bar("Running the float model", len(rest), unit="batches") as advance:
+                for _ in self._run(rest, []):
+                    advance(1)
         if len(self._kept) == len(self._jobs):
             self._float = None
             return_freed_memory()

@@ -22,8 +22,9 @@ from calib.quantize.steps.step import Candidate, Context, Step, Trial
 METHODS_STAGE, FLOAT_LAYERS = "methods", "float layers"
 # It is seldom far from the best method, so another has to prove itself against it.
 SAFE_METHOD = "mse"
-# After so many samples, a method is dropped if its standing is worse than the leader's by more than this factor.
-_HEATS = {8: 1.5, 16: 1.0}
+# A method is dropped if it is behind the leader after so many samples, or after the first few by this factor.
+_HEATS, _EARLY_MARGIN = (8, 16), 1.5
+_CLEAR_LEAD = 1.25
 # What is only just good on the samples that chose it is seldom good on others.
 _AIM = 0.8
 # A start this far within good has nothing to gain from the steps that only change activations.
@@ -99,18 +100,18 @@ class Search:
         """Each method in turn challenges the best so far, and is dropped as soon as it has clearly lost."""
         begin_stage(METHODS_STAGE)
         first, *others = sorted(tables, key=lambda name: name != SAFE_METHOD)
-        best = self._raced(first, tables[first], [])
+        leader = self._raced(first, tables[first], [])
         for name in others:
-            heats = self._raced(name, tables[name], best)
-            is_ahead = len(heats) == len(best) and _standing(heats[-1]) < _standing(best[-1])
-            if is_ahead and (best[-1].step != SAFE_METHOD or heats[-1].beats(best[-1])):
-                best = heats
-        return best[-1]
+            heats = self._raced(name, tables[name], leader)
+            has_finished = len(heats) == len(leader)
+            if has_finished and _overtakes(heats[-1], leader[-1]):
+                leader = heats
+        return leader[-1]
 
-    def _raced(self, name: str, table: Mapping[str, float], rival: Sequence[Trial]) -> list[Trial]:
-        """A method's trials on more and more samples, for as long as it keeps up with the `rival`'s."""
+    def _raced(self, name: str, table: Mapping[str, float], leader: Sequence[Trial]) -> list[Trial]:
+        """A method's trials on more and more samples, for as long as it keeps up with the `leader`'s."""
         start, heats = self._target.start(table), []
-        limits = (margin * _standing(each) for margin, each in zip(_HEATS.values(), rival, strict=False))
+        limits = map(_limit_of_heat, leader)
         with closing(self._context.scores(start, [*_HEATS, self._context.choosing.samples])) as scores:
             for score in scores:
                 heats.append(Trial(name, start, score))
@@ -164,11 +165,10 @@ class Search:
 
     def _fewest(self, result: Trial, unfinished: Trial) -> tuple[Sequence[Part], Trial]:
         """The shortest start of the ranking that meets the goal, or else that gains what the whole ranking does."""
-        parts = self._ranking(unfinished, MOST_FLOAT if self._goal.max_float is None else 1)
-        most = self._without(result, parts)
-        if not self._meets_gates(most):
-            parts = self._ranking(unfinished, 1)
-            most = self._without(result, parts)
+        for share in (MOST_FLOAT, 1) if self._goal.max_float is None else (1,):
+            parts = self._ranking(unfinished, share)
+            if self._meets_gates(most := self._without(result, parts)):
+                break
         trials = {0: result, len(parts): most}
         is_reachable = self._is_enough(most, result)
 
@@ -186,14 +186,16 @@ class Search:
         return list(ranked(trial.candidate, self._context, self._goal.max_float, most_share))
 
     def _without(self, trial: Trial, parts: Sequence[Part]) -> Trial:
+        if not parts:
+            return trial
         candidate = self._target.without(trial.candidate, parts)
         return Trial(FLOAT_LAYERS, candidate, self._context.score(candidate), trial)
 
     def _is_enough(self, trial: Trial, start: Trial | None = None) -> bool:
-        """A judge's loss jumps with single samples, so the smooth loss's fall from `start` may show the margin."""
+        """A judge's loss jumps with single samples. `start`'s, scaled by the smooth loss's fall, is a second guess."""
         evaluation = trial.score.evaluation
         loss = evaluation.loss
-        if start and start.loss:
+        if start and 0 < start.loss < math.inf:
             loss = min(loss, start.score.evaluation.loss * trial.loss / start.loss)
         return self._goal.is_accurate(evaluation, loss) and self._meets_gates(trial)
 
@@ -217,6 +219,19 @@ class Search:
     def _noted(self, trial: Trial) -> Trial:
         self._tried.append((trial.step, trial.score))
         return trial
+
+
+def _limit_of_heat(leader: Trial) -> float:
+    """The worst standing with which a method goes on from the samples that `leader` ran on."""
+    is_early = leader.score.evaluation.samples < _HEATS[-1]
+    return _standing(leader) * (_EARLY_MARGIN if is_early else 1)
+
+
+def _overtakes(trial: Trial, leader: Trial) -> bool:
+    """A narrow lead over the safe method must not be luck."""
+    if _CLEAR_LEAD * _standing(trial) < _standing(leader):
+        return True
+    return _standing(trial) < _standing(leader) and (leader.step != SAFE_METHOD or trial.beats(leader))
 
 
 def _standing(trial: Trial) -> float:

@@ -1,8 +1,9 @@
 """Samples that are run many times over."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -58,7 +59,7 @@ class Batches(Sequence[Batch]):
     def first(self, samples: int) -> "Batches":
         """The batches that hold the first so many samples, or all. They share what is kept."""
         some = copy.copy(self)
-        some._groups = self._groups[: -(-samples // self._size)]
+        some._groups = self._groups[: bisect_left([0, *accumulate(map(len, self._groups))], samples)]
         return some
 
     def examples(self, count: int, device: Device) -> list[Feeds]:

@@ -1,6 +1,7 @@
 """The cores and the memory that a job may use, inside a container or a Slurm job too."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -101,8 +102,9 @@ class Budget:
 
 
 def bytes_in(tensors: Feeds) -> int:
-    """A sequence, which ONNX Runtime returns as a list, counts as nothing."""
-    return sum(getattr(array, "nbytes", 0) for array in tensors.values())
+    """ONNX Runtime returns a sequence as a list, of arrays or of maps."""
+    items = (item for each in tensors.values() for item in (each if isinstance(each, list) else [each]))
+    return sum(item.nbytes if hasattr(item, "nbytes") else sys.getsizeof(item) for item in items)
 
 
 @contextmanager

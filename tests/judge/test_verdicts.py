@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import calib
 from calib.cli.score_summary import summary
 from calib.judge import panel
 from calib.judge.judge import Change, Check, Figure, Judge, Judgement, Limits
+from calib.judge.kinds.classes import Reading
 from tests.judge import coco, painted, zoo
 from tests.support import gaussian, save_model
 
@@ -29,6 +31,25 @@ def constant(specimen):
     """The export in which the hidden layer is rounded to zero."""
     table = calib.collect(specimen.path, specimen.data).table("mse").with_ranges({"r": 1e6})
     return calib.export(specimen.path, table)
+
+
+@pytest.mark.parametrize("are_probabilities", [False, True])
+def test_a_temperature_softens_logits_and_probabilities_alike(are_probabilities):
+    logits = 5 * gaussian(4, 10)
+    rows = softmax(logits, axis=1) if are_probabilities else logits
+    roots = Reading(-1, are_probabilities, is_known=True, is_sure=True).roots(rows, temperature=2)
+    assert roots**2 == pytest.approx(softmax(logits / 2, axis=1), abs=1e-6)
+
+
+def test_probabilities_that_underflow_are_no_list_of_boxes(tmp_path):
+    text = """m (float[1,3,32,32] x) => (float[1,10] y) {
+        f = Flatten (x)  p = MatMul (f, w)  z = Add (p, bias)  y = Softmax (z) }"""
+    bias = np.float32([0, 0, 0, 0, -200, -200, 0, 0, 0, 0])
+    model, images = (
+        save_model(tmp_path / "m.onnx", text, w=gaussian(3072, 10) / 30, bias=bias),
+        gaussian(20, 3, 32, 32),
+    )
+    assert kinds(calib.evaluate(model, calib.collect(model, images).table("mse"), images)) == ["classes"]
 
 
 def test_an_offset_in_token_logits_is_no_signal(tmp_path):

@@ -135,6 +135,46 @@ def test_a_model_that_no_table_can_serve_is_refused_and_tune_serves_it(cli, path
     assert (tuned.code, json.loads(tuned.out)["verdict"]["grade"]) == (0, "good")
 
 
+def test_methods_that_clearly_lose_run_on_few_samples():
+    result = calib.calibrate(DEMO.model, calib.BatchStream(DEMO.images, preprocess=DEMO.preprocess))
+    assert [result.to_frame().samples[name] for name in ("mse", "entropy")] == [48, 8]
+
+
+def test_samples_that_cannot_share_a_fixed_batch_all_count(path):
+    model = save_model(path, "m (float[8,3,H,W] x) => (y) { y = Conv (x, w) }", w=weights(4, 3, 3, 3))
+    images = [gaussian(3, 8 + n % 9, 8 + n % 7, seed=n) for n in range(200)]
+    assert calib.calibrate(model, images, max_float=0, task="none").to_frame().samples["mse"] == 48
+
+
+@pytest.mark.parametrize("seed", [8, 9])
+def test_the_safe_method_yields_to_one_that_is_far_ahead_on_a_few_samples(path, seed):
+    text = "m (float[N,64] x) => (y) { a = MatMul (x, w)  y = MatMul (a, v) }"
+    model = save_model(path, text, w=weights(64, 64), v=weights(64, 8))
+    samples = np.random.default_rng(seed).standard_t(2.5, (300, 64)).astype(np.float32)
+    steps = calib.calibrate(model, samples, max_float=0, task="none").to_frame()
+    methods = steps[steps.index.isin(METHODS) & (steps.samples == 48)]
+    assert methods[methods.kept].sqnr_db.item() > methods.sqnr_db.max() - 1
+
+
+def test_a_table_that_leaves_every_layer_in_float_is_not_written(path):
+    text = "m (float[N,20,8] x) => (z) { a = MatMul (x, w)  y = Softplus (x)  z = Add (a, y) }"
+    model = save_model(path, text, w=weights(8, 8))
+    result = calib.calibrate(model, gaussian(32, 20, 8), path.with_name("t"), exclude="MatMul", task="none")
+    assert (result.passed, result.verdict.grade, path.with_name("t").exists()) == (False, "poor", False)
+
+
+@pytest.mark.slow
+def test_of_two_layers_that_lose_alike_the_one_with_less_work_is_given_up(path):
+    text = """m (float[N,20,16] x) => (y) { t = Relu (x)
+        a = MatMul (t, loud)  [wide] p = MatMul (a, w)  q = MatMul (p, back)
+        b = MatMul (q, loud)  [narrow] y = MatMul (b, v) }"""
+    gains, (wide, _) = np.float32([60, *[1] * 15]), np.linalg.qr(gaussian(512, 16))
+    constants = {"w": wide.T / gains[:, None], "back": wide, "v": np.diag(1 / gains)}
+    model = save_model(path, text, loud=np.diag(gains), **constants)
+    result = calib.tune(model, gaussian(3, 20, 16), export=path.with_name("q"), max_float=1, task="none")
+    assert [each["layer"] for each in result.to_dict()["float_layers"]] == ["narrow"]
+
+
 @pytest.mark.slow
 def test_a_third_of_the_work_is_the_most_that_is_given_up_unasked(path):
     text = "m (float[N,20,16] x) => (y) { a = MatMul (x, w)  b = MatMul (a, v)  y = MatMul (b, u) }"

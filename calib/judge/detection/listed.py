@@ -72,6 +72,9 @@ def _recognise(
         rows = stack([_rows(outputs, widths, count) for outputs, _ in examples])
     except ValueError:  # The outputs' sizes agreed in one sample by chance.
         return None
+    # A classifier's probabilities may underflow to columns of whole numbers.
+    if len(rows) and np.allclose(rows.sum(1), 1, atol=1e-2):
+        return None
     is_integer, is_score = (rows == rows.round()).all(0), layout.are_probabilities(rows.clip(0))
     for box, score, label in _COLUMNS.get(rows.shape[1], _COLUMNS[6][:1]):
         boxes = rows[rows[:, score] > 0, box : box + 4]

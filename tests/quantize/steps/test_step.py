@@ -1,9 +1,13 @@
 """When one trial's losses count as better than another's."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
+from calib.judge.gates import Gates
 from calib.quantize.scorer import Score
+from calib.quantize.search import Goal, Search
 from calib.quantize.steps.step import Trial
 
 ERRATIC = [0.1, 8, 0.2, 5, 1, 0.3, 4, 0.8]
@@ -36,3 +40,20 @@ def test_a_fit_worth_3_db_on_yolov8n_holds_up_though_ten_images_lean_against_it(
     assert Trial("weights", None, Score(None, fitted)).holds_up_against(
         Trial("mse", None, Score(None, plain))
     )
+
+
+@pytest.mark.parametrize(
+    ("judged", "grade", "smooth", "is_enough"),
+    [
+        (0.7, "good", 1.2, True),
+        (0.9, "good", 1.1, False),
+        (0.9, "good", 0.7, True),
+        (1.1, "fair", 0.1, False),
+    ],
+)
+def test_the_margin_below_good_may_show_in_either_loss(judged, grade, smooth, is_enough):
+    def scored(judged, grade, smooth):
+        return Trial("step", None, Score(Mock(loss=judged, grade=grade, blank=None), np.array([smooth])))
+
+    search = Search(Mock(), Goal(Gates()), None, None)
+    assert search._is_enough(scored(judged, grade, smooth), scored(1.2, "fair", 1.2)) == is_enough
