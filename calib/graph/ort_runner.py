@@ -15,7 +15,7 @@ from calib.graph.liveness import Liveness
 from calib.graph.model import Model
 from calib.graph.plugins import call_reference, plugin_option
 from calib.graph.queries import label, name_of, nodes_for, outside_inputs, writes
-from calib.graph.session import explained, open_session, session_options
+from calib.graph.session import explained, open_session, session_options, size_remedy
 
 
 @dataclass
@@ -84,7 +84,7 @@ class OrtRunner:
             )
             return [results[name] for name in stage.outputs]
         session = stage.session or self._open(stage, live)
-        with explained(self._model.name, "run", "Check that the samples have a size that the model takes."):
+        with explained(self._model.name, "run", size_remedy()):
             return session.run(stage.outputs, {name: live[name] for name in stage.inputs})
 
     def _open(self, stage: _Stage, live: Feeds) -> ort.InferenceSession:

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from calib.errors import CalibError
+from calib.errors import CalibError, option
 from calib.graph.operators import operator
 from calib.graph.queries import inlined, name_of, optional, outside_inputs
 
@@ -99,6 +99,10 @@ def explained(model_name: str, verb: Literal["load", "run"], remedy: str) -> Ite
             raise MemoryError(str(error)) from error
         refusal = LoadRefusal if verb == "load" else RuntimeRefusal
         raise refusal(f"ONNX Runtime cannot {verb} {model_name}: {_cause(error)}. {remedy}") from error
+
+
+def size_remedy() -> str:
+    return f"Check that the samples have a size that the model takes. For images, {option('size')} sets it."
 
 
 def save_optimised_to(options: ort.SessionOptions, path: Path) -> None:

@@ -86,6 +86,9 @@ def multiply_adds(model: Model, feeds: Feeds) -> dict[ir.Node, int | None]:
 
 
 def multiply_adds_of(layer: ir.Node, shapes: Shapes) -> int | None:
+    if operator(layer) in ("LSTM", "GRU", "RNN"):
+        steps, *weights = (shapes.get(name_of(operand(layer, index)), ()) for index in range(3))
+        return math.prod(steps[:2]) * sum(map(math.prod, weights)) if steps and all(weights) else None
     if not (has_trait(layer, Trait.LAYER) or operator(layer) == "Attention"):
         return None
     first, second, result = (

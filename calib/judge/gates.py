@@ -64,7 +64,8 @@ class Gates:
         if self.min_agreement is not None and evaluation.agreement is None:
             raise CalibError(
                 f"{option('min_agreement')} has nothing to measure: the float model gives no classes, detections or "
-                f"neighbours. Set {option('task')}, or use {option('min_sqnr')}."
+                f"neighbours. Set {option('task')}, or use {option('min_sqnr')}. "
+                f"A detector of another layout needs {option('decode')}."
             )
         if self.min_sqnr is not None and math.isnan(evaluation.sqnr_db):
             raise CalibError(

@@ -52,6 +52,26 @@ def test_probabilities_that_underflow_are_no_list_of_boxes(tmp_path):
     assert kinds(calib.evaluate(model, calib.collect(model, images).table("mse"), images)) == ["classes"]
 
 
+@pytest.mark.parametrize("count", [3, 8])
+def test_a_regressor_is_judged_in_each_output_s_own_unit(tmp_path, count):
+    units = np.float32([*[8] * (count - 1), 0.05])
+    specimen = zoo.perceptron(tmp_path, zoo.centred(16, count) * units)
+    assert specimen.evaluate("y", lambda y, _: y * (units > 1)).verdict.grade == "poor"
+    assert specimen.evaluate().verdict.grade == "good"
+
+
+def test_a_rare_label_that_is_lost_is_not_hidden_by_common_ones(tmp_path):
+    text = "m (float[1,8] x) => (float[1,8] y) { p = MatMul (x, w)  z = Add (p, bias)  y = Sigmoid (z) }"
+    bias, samples = np.float32([0] * 7 + [-4]), np.sign(gaussian(200, 8))
+    samples[:, 7] = np.arange(200) < 3
+    specimen = zoo.Specimen(
+        save_model(tmp_path / "m.onnx", text, w=8 * np.eye(8, dtype=np.float32), bias=bias), samples
+    )
+    verdict = specimen.evaluate("y", lambda y, _: y * ([1] * 7 + [0])).verdict
+    assert (verdict.grade, verdict.evidence.startswith("Label 7 of 'y'")) == ("poor", True)
+    assert specimen.evaluate().verdict.grade == "good"
+
+
 def test_an_offset_in_token_logits_is_no_signal(tmp_path):
     decoder = zoo.perceptron(tmp_path, gaussian(16, 1000), -100, shape=(12, 8))
     result = decoder.evaluate("y", noisy(1.5))

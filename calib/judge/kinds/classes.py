@@ -43,6 +43,8 @@ _CHANGED = Limits(0.2, 0.4)
 _MANY_CLASSES = 100
 # No logit lies further from the others than this, as pixels or prices do.
 _WIDEST_LOGITS = 100
+# No class's logit varies this many times as much as another's, as a regressor's outputs may.
+_UNLIKE_UNITS = 5
 _DECISIVE = 0.75
 _LEVEL = 0.05
 _FEW_SAMPLES = 32
@@ -89,9 +91,9 @@ class Reading:
             np.median(scipy.special.softmax(rows, axis=1).max(1)) >= _DECISIVE
             and len(np.unique(rows.argmax(1))) > 1
         )
-        return cls(
-            axis, are_probabilities=False, is_known=False, is_sure=bool(is_decisive and rows.min() < 0)
-        )
+        share_a_unit = rows.std(0).max() <= _UNLIKE_UNITS * rows.std(0).min()
+        is_sure = bool(is_decisive and share_a_unit and rows.min() < 0)
+        return cls(axis, are_probabilities=False, is_known=False, is_sure=is_sure)
 
     def rows(self, array: np.ndarray) -> np.ndarray:
         """A softmax ignores what is added to all of a row's logits, so their mean is taken out."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,9 @@ NOISE = Limits(0.005, 0.03)
 # Scores that say yes or no have all their noise in the few that are in doubt. They lose about half as many points.
 _NOISE_IN_DECISIONS = Limits(0.015, 0.08)
 _DECIDED = 0.02
+# In the logit of any one label whose score ever comes near firing.
+_NOISE_IN_A_LABEL = Limits(0.25, 0.5)
+_CERTAIN, _NEARLY_FIRING = 0.01, 0.25
 _UNEQUAL = Limits(0.05, 0.12)
 # The last places of a top-k are near ties, which any noise decides.
 _RUNNERS_UP = Limits(0.2, 0.4)
@@ -39,6 +42,8 @@ _DECIDING = (
 _FEW_LEVELS = 16
 # So few channels are each a quantity of its own, such as a position or a score.
 _FEW_CHANNELS = 32
+# With this share of noise a channel tells nothing.
+_DEAD = 0.9
 # An axis that is longer than this, in an output with several, counts places and not channels.
 _MOST_CHANNELS = 128
 _LEAST_PICTURE = 16
@@ -56,8 +61,10 @@ def numbers(hearing: Hearing) -> Iterator[Judge]:
             axis = _channel_axis(arrays)
             # Probabilities share one scale, and one that stays near 0 does not matter for being noisy there.
             has_units = any(each.size and (each.min() < 0 or each.max() > 1) for each in arrays)
-            limits = _NOISE_IN_DECISIONS if operator(last) == "Sigmoid" and _are_decided(arrays) else NOISE
-            yield Numbers((name,), axis, has_units, limits, Spread(_rows(each, axis) for each in arrays))
+            is_sigmoid = operator(last) == "Sigmoid"
+            limits = _NOISE_IN_DECISIONS if is_sigmoid and _are_decided(arrays) else NOISE
+            usual = Spread(_rows(each, axis) for each in arrays)
+            yield (Sigmoids if is_sigmoid else Numbers)((name,), axis, has_units, limits, usual)
 
 
 def holds_labels(hearing: Hearing, name: str) -> bool:
@@ -115,10 +122,12 @@ class Numbers(Judge):
         figure = Figure("sqnr_db", "SQNR", decibels(ratio), "decibels")
         if self.has_units and len(channels := np.sort(self._spread.channel_ratios)) > 1:
             # Among many channels, a few always carry next to nothing.
-            spared = len(channels) // (8 if len(channels) <= _FEW_CHANNELS else 2)
+            spared = len(channels) // 2
+            if len(channels) <= _FEW_CHANNELS:
+                spared = 0 if channels[-1] > _DEAD else len(channels) // 8
             if channels[-1 - spared] > ratio:
                 ratio, where = float(channels[-1 - spared]), " in its weaker channels"
-        evidence = f"Less its offset, '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB{where}."
+        evidence = f"About its mean, '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB{where}."
         if self._unpaired:
             evidence += (
                 f" In {counted(self._unpaired, 'sample')} it has another length, and counts wholly as noise."
@@ -128,6 +137,32 @@ class Numbers(Judge):
 
     def _rows(self, pair: Pair) -> list[np.ndarray]:
         return [_rows(each, self.axis) for each in pair.both(self.outputs[0])]
+
+
+@dataclass
+class Sigmoids(Numbers):
+    """Each channel may be a label. A rare one holds so little of the signal that no SQNR shows its loss."""
+
+    # By the number of labels: the noise, the signal and the peak of each one's heights.
+    _labels: dict[int, np.ndarray] = field(init=False, default_factory=dict)
+
+    def add(self, pair: Pair) -> float:
+        fp32, quantized = map(_heights, self._rows(pair))
+        noise, signal, peak = self._labels.setdefault(fp32.shape[1], np.zeros((3, fp32.shape[1])))
+        noise += np.square(quantized - fp32).sum(0)
+        signal += np.square(fp32).sum(0)
+        np.maximum(peak, fp32.max(0, initial=0), out=peak)
+        return super().add(pair)
+
+    def judgement(self, detailed: bool) -> Judgement:
+        found, checks, firing = super().judgement(detailed), [], _heights(np.array(_NEARLY_FIRING))
+        for noise, signal, peak in self._labels.values():
+            # One more sample's worth of signal, so that one sample alone cannot make a model poor.
+            ratios = np.where(peak > firing, noise / (signal + firing**2), 0)
+            label, ratio = int(ratios.argmax()), float(ratios.max())
+            evidence = f"Label {label} of '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB."
+            checks.append(Check(ratio, _NOISE_IN_A_LABEL, evidence))
+        return replace(found, checks=[*found.checks, *checks])
 
 
 @dataclass
@@ -224,6 +259,12 @@ def _ranked_axis(value: ir.Value) -> int | None:
     if node is None or operator(node) != "TopK" or value.index() != 1:
         return None
     return node.attributes.get_int("axis", -1)
+
+
+def _heights(scores: np.ndarray) -> np.ndarray:
+    """How far each logit is above that of a certain no."""
+    scores = np.clip(scores, _CERTAIN, 1 - _CERTAIN)
+    return np.asarray(np.log(scores / (1 - scores) * (1 - _CERTAIN) / _CERTAIN))
 
 
 def _are_decided(scores: Sequence[np.ndarray]) -> bool:

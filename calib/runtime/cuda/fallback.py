@@ -15,7 +15,7 @@ from calib.graph.inputs import Feeds
 from calib.graph.model import Model
 from calib.graph.plugins import call_reference
 from calib.graph.queries import label, name_of, outside_inputs
-from calib.graph.session import explained, open_session, session_options
+from calib.graph.session import explained, open_session, session_options, size_remedy
 from calib.runtime.cuda.context import as_tensor
 from calib.runtime.cuda.steps import Step
 
@@ -53,7 +53,7 @@ class Fallback:
             }
             arrays = [(weights | feeds)[name_of(value)] if value else None for value in node.inputs]
             return dict(zip(map(name_of, node.outputs), call_reference(reference, node, arrays), strict=True))
-        with explained(model.name, "run", "Check that the samples have a size that the model takes."):
+        with explained(model.name, "run", size_remedy()):
             if self._session is None:
                 options = session_options(_THREADS)
                 # The decoders need the cores between this node's turns.
