@@ -37,7 +37,7 @@ def by_samples(folder: Path) -> Iterator[tuple[str, ...]]:
         sorted(IMAGES.glob("*.[jJ][pP]*[gG]")),
         folder / "list.txt",
     )
-    for count in (500, 5000):
+    for count in (300, 3000):
         listed.write_text("".join(f"{file}\n" for file in islice(cycle(files), count)))
         yield f"{each.title}, {count:,} images", *pass_and_search(folder, each.model, listed, *each.reading)
 

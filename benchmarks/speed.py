@@ -28,7 +28,15 @@ DETECTORS = {
     "yolox_nano": calib.Preprocess.preset("yolo", size=416, divide=1, bgr=True, resize="letterbox-corner"),
     "yolo26n_640": calib.Preprocess.preset("yolo", size=640),
 }
-NAMES = ["resnet18", "efficientnet_lite0", "efficientnet_b0", *DETECTORS, "minilm"]
+USUAL_JOBS = {
+    "resnet18": ("entropy", "run", "tune", "nncf"),
+    "efficientnet_lite0": ("entropy", "run"),
+    "efficientnet_b0": ("run", "modelopt"),
+    "yolov8n_320": ("run", "nncf"),
+    "minilm": ("entropy", "tune"),
+    "yolox_nano": ("run", "modelopt"),
+    "yolo26n_640": ("run",),
+}
 
 
 def inputs_of(name: str, each: Subject, folder: Path) -> Words:
@@ -45,7 +53,7 @@ def inputs_of(name: str, each: Subject, folder: Path) -> Words:
 
 def row_of(name: str, given: argparse.Namespace, folder: Path) -> list[str]:
     """Each round runs the floor and then every job, and ratios are taken within a round, because speed drifts."""
-    each = subject(name)
+    each, jobs = subject(name), given.jobs or USUAL_JOBS[name]
     data, *reading = inputs_of(name, each, folder)
 
     def command(job: str) -> Words:
@@ -57,32 +65,35 @@ def row_of(name: str, given: argparse.Namespace, folder: Path) -> list[str]:
 
     measure(*command("entropy"), "--samples", 2)  # Fills the bytecode cache and the file cache.
     rounds: list[dict[str, Cost]] = [
-        {job: measure(*command(job)) for job in ("bare", *given.jobs) if job not in PEERS or not number}
+        {job: measure(*command(job)) for job in ("bare", *jobs) if job not in PEERS or not number}
         for number in range(given.repeats)
     ]
 
     def cell(job: str) -> str:
-        costs = [(found[job], found["bare"]) for found in rounds if job in found]
+        if not (costs := [(found[job], found["bare"]) for found in rounds if job in found]):
+            return ""
         megabytes = f"{median(cost.megabytes for cost, _ in costs):,.0f} MB"
         if job == "bare":
             return f"{median(cost.seconds for cost, _ in costs):.1f} s, {megabytes}"
         return f"{median(cost.seconds / floor.seconds for cost, floor in costs):.2f}×, {megabytes}"
 
-    return [each.title, *map(cell, ("bare", *given.jobs))]
+    return [each.title, *map(cell, ("bare", *JOBS, *PEERS))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, *PEERS], default=list(JOBS))
+    parser.add_argument("--models", nargs="+", choices=USUAL_JOBS, default=list(USUAL_JOBS))
+    parser.add_argument(
+        "--jobs", nargs="+", choices=[*JOBS, *PEERS], help="By default, a few for each model."
+    )
     parser.add_argument("--repeats", type=int, default=3, help="A peer runs once.")
     parser.add_argument("--peers", type=Path, default=sys.executable, metavar="PYTHON")
     given = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed calib is not compiled on every run.
     print(machine())
-    titles = [PEERS.get(job) or f"`{' '.join(JOBS[job][:-1])}`" for job in given.jobs]
+    titles = [PEERS.get(job) or f"`{' '.join(JOBS[job][:-1])}`" for job in (*JOBS, *PEERS)]
     with tempfile.TemporaryDirectory() as folder:
         print_table(["", "Floor", *titles], (row_of(name, given, Path(folder)) for name in given.models))
 
