@@ -9,6 +9,7 @@ from calib.data.sample import Sample
 from calib.errors import option
 from calib.findings import Finding
 from calib.graph.model import Model
+from calib.graph.patterns.layers import find_layers
 from calib.judge.evaluation import Evaluation
 from calib.judge.judge import GOOD, POOR
 from calib.progress import begin_stage
@@ -102,7 +103,9 @@ class Bench:
         is_in_doubt = self._has_little_variety and all(
             each.sqnr_db > _SOUND_DB for each in evaluation.outputs
         )
-        is_useless = outcome.quantizes_nothing or (is_poor(evaluation) and not is_in_doubt)
+        # Of a model whose products are all Einsum or LSTM nodes, TensorRT may quantize more than is simulated.
+        is_idle = outcome.quantizes_nothing and bool(find_layers(self.job.model.ir.graph))
+        is_useless = is_idle or (is_poor(evaluation) and not is_in_doubt)
         is_refused = is_useless and goal.max_float != 0 and not is_plain
         if is_refused:
             remedy = f"It is not written. {remedy} To have it anyway, set {option('max_float')} to 0."

@@ -26,7 +26,7 @@ from calib.judge.judge import (
     Part,
 )
 from calib.judge.kinds.embeddings import USUAL_WIDTHS, ends_in_norm
-from calib.judge.kinds.numbers import holds_labels, source_of, variety
+from calib.judge.kinds.numbers import ROWS_FOR_A_SPREAD, holds_labels, source_of, variety
 from calib.judge.noise import Spread, decibels, energy, ratio_of
 from calib.judge.pair import Pair, shapes_of
 from calib.judge.rules import Rules
@@ -91,7 +91,8 @@ class Reading:
             np.median(scipy.special.softmax(rows, axis=1).max(1)) >= _DECISIVE
             and len(np.unique(rows.argmax(1))) > 1
         )
-        share_a_unit = rows.std(0).max() <= _UNLIKE_UNITS * rows.std(0).min()
+        spreads = rows.std(0)
+        share_a_unit = len(rows) < ROWS_FOR_A_SPREAD or spreads.max() <= _UNLIKE_UNITS * spreads.min()
         is_sure = bool(is_decisive and share_a_unit and rows.min() < 0)
         return cls(axis, are_probabilities=False, is_known=False, is_sure=is_sure)
 

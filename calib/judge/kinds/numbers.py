@@ -44,6 +44,8 @@ _FEW_LEVELS = 16
 _FEW_CHANNELS = 32
 # With this share of noise a channel tells nothing.
 _DEAD = 0.9
+# In fewer, some channel hardly varies by chance.
+ROWS_FOR_A_SPREAD = 12
 # An axis that is longer than this, in an output with several, counts places and not channels.
 _MOST_CHANNELS = 128
 _LEAST_PICTURE = 16
@@ -124,7 +126,8 @@ class Numbers(Judge):
             # Among many channels, a few always carry next to nothing.
             spared = len(channels) // 2
             if len(channels) <= _FEW_CHANNELS:
-                spared = 0 if channels[-1] > _DEAD else len(channels) // 8
+                has_dead = channels[-1] > _DEAD and self._spread.rows >= ROWS_FOR_A_SPREAD
+                spared = 0 if has_dead else len(channels) // 8
             if channels[-1 - spared] > ratio:
                 ratio, where = float(channels[-1 - spared]), " in its weaker channels"
         evidence = f"About its mean, '{self.outputs[0]}' has an SQNR of {decibels(ratio):.1f} dB{where}."
