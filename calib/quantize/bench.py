@@ -104,7 +104,9 @@ class Bench:
             each.sqnr_db > _SOUND_DB for each in evaluation.outputs
         )
         # Of a model whose products are all Einsum or LSTM nodes, TensorRT may quantize more than is simulated.
-        is_idle = outcome.quantizes_nothing and bool(find_layers(self.job.model.ir.graph))
+        is_idle = outcome.quantizes_nothing and any(
+            each.inputs for each in find_layers(self.job.model.ir.graph)
+        )
         is_useless = is_idle or (is_poor(evaluation) and not is_in_doubt)
         is_refused = is_useless and goal.max_float != 0 and not is_plain
         if is_refused:
